@@ -1,0 +1,68 @@
+// One SIMD register as a GCC/Clang vector. No intrinsics, so one source serves every instruction set.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+namespace geoattack {
+
+using Index = std::int64_t;
+
+template <class T, int Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Lanes * sizeof(T))));
+};
+template <class T>
+struct VectorOf<T, 1> {
+  using type = T;
+};
+
+template <class T>
+constexpr int kLanes = VECTOR_BYTES / sizeof(T);
+
+// With one lane this is T itself, so the same template code also runs on plain numbers.
+template <class T, int Lanes = kLanes<T>>
+using Vector = typename VectorOf<T, Lanes>::type;
+
+template <class V, class T>
+inline V load(const T* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V, class T>
+inline void store(T* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+template <class V>
+inline V vabs(V v) {
+  return v < 0 ? -v : v;
+}
+
+template <class V>
+inline V vmax(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+inline V vsqrt(V v) {
+  if constexpr (std::is_floating_point_v<V>) {
+    return std::sqrt(v);
+  } else {
+    V root{};
+    for (unsigned i = 0; i < sizeof(V) / sizeof(v[0]); ++i) root[i] = std::sqrt(v[i]);
+    return root;
+  }
+}
+
+template <class V>
+inline auto lane(const V& v, [[maybe_unused]] int i) {
+  if constexpr (std::is_floating_point_v<V>) return v;
+  else return v[i];
+}
+
+}  // namespace geoattack

@@ -1,0 +1,1 @@
+"""One attack loop, the parts that it joins, and the named attacks."""

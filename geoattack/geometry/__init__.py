@@ -1,0 +1,1 @@
+"""Public, differentiable functions on SPD matrices and hyperbolic space."""

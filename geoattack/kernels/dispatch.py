@@ -1,0 +1,92 @@
+"""The one place that decides which back end runs."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+import torch
+
+from geoattack.kernels.native_ops import library
+
+BACKENDS = ("auto", "torch", "native", "triton")
+_forced: ContextVar[str | None] = ContextVar("geoattack_backend", default=None)
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Run the enclosed calls on one back end: "auto", "torch", "native" or "triton".
+
+    Outside any such block, the environment variable GEOATTACK_BACKEND decides. A forced back end that cannot run is
+    a RuntimeError.
+    """
+    _require(name)
+    token = _forced.set(name)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def select(family: str, x: torch.Tensor, size: int = 0) -> ModuleType:
+    """The module, such as `native_ops.spd`, that runs a family of primitives on tensors like x.
+
+    `size` is the matrix order or row width. A module may state MAX_SIZE, the most that it can run, and AUTO_SIZE,
+    the most at which it beats plain torch.
+    """
+    return _select(family, _requested(), "cpu" if x.is_cpu else x.device.type, size)
+
+
+def describe(device: torch.device | str = "cpu") -> str:
+    """The back end that serves a device now, in words."""
+    name = _name(_requested(), torch.device(device).type)
+    if name == "native":
+        return f"native ({library.instruction_set()})"
+    return name if name != "torch" or library.runnable() else "torch (the C++ kernels are not built)"
+
+
+def _requested() -> str:
+    return _forced.get() or os.environ.get("GEOATTACK_BACKEND") or "auto"
+
+
+def _require(name: str) -> None:
+    if name not in BACKENDS:
+        raise ValueError(f"unknown back end {name!r}: choose one of {', '.join(BACKENDS)}")
+    if name == "native" and not library.runnable():
+        raise RuntimeError("the native back end is not built: install geoattack again with a C++17 compiler at hand")
+    if name == "triton" and not find_spec("triton"):
+        raise RuntimeError("the triton back end needs the package triton, which is not installed")
+
+
+def _name(requested: str, device: str) -> str:
+    _require(requested)
+    if requested == "auto":
+        if device == "cuda" and find_spec("triton"):
+            return "triton"
+        if device == "cpu" and not library.runnable():
+            warnings.warn("geoattack's C++ kernels are not built, so it runs on the slower torch fallback", stacklevel=1)
+            return "torch"
+        return "native" if device == "cpu" else "torch"
+    if requested == "native" and device != "cpu":
+        raise RuntimeError(f"the native back end runs on the CPU, but the tensor is on {device}")
+    if requested == "triton" and device != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise RuntimeError(f"the triton back end needs CUDA tensors (or TRITON_INTERPRET=1), not {device} ones")
+    return requested
+
+
+@cache
+def _select(family: str, requested: str, device: str, size: int) -> ModuleType:
+    name = _name(requested, device)
+    module = import_module(f"{__package__}.{name}_ops.{family}")
+    limit = getattr(module, "MAX_SIZE", sys.maxsize)
+    if requested == "auto" and size > getattr(module, "AUTO_SIZE", limit):
+        return import_module(f"{__package__}.torch_ops.{family}")
+    if size > limit:
+        raise RuntimeError(f"the {name} back end's {family} kernels take sizes up to {limit}, not {size}")
+    return module

@@ -1,0 +1,1 @@
+"""The CPU back end: launchers for the C++ kernels in csrc."""

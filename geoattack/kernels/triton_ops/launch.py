@@ -1,0 +1,25 @@
+"""What every launcher shares."""
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+INTERPRETED = triton.knobs.runtime.interpret
+# The interpreter pays per operation and program, not per element, so its programs take this many elements.
+INTERPRETED_ELEMENTS = 2**17
+
+
+def samples_per_program(batch: int, elements: int, on_gpu: int) -> int:
+    """How many samples of `elements` entries one program takes. On a GPU it never depends on the batch."""
+    if INTERPRETED:
+        return max(1, min(triton.next_power_of_2(batch), INTERPRETED_ELEMENTS // elements))
+    return on_gpu
+
+
+def launch(kernel: triton.KernelInterface, programs: int, first: Tensor, *args: object, **constants: object) -> None:
+    """Run a kernel on the device of its first argument."""
+    if programs:
+        # The interpreter computes in NumPy, which would warn of overflow in lanes that are masked afterwards.
+        with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device_of(first):
+            kernel[(programs,)](first, *args, **constants)

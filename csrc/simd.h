@@ -65,4 +65,22 @@ inline auto lane(const V& v, [[maybe_unused]] int i) {
   else return v[i];
 }
 
+// a·b + c, in one rounding where the processor can. `a` may be a plain number.
+template <class A, class V>
+inline V madd(A a, V b, V c) {
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+  if constexpr (std::is_floating_point_v<V>) {
+    return std::fma(a, b, c);
+  } else {
+    const V factor = a - V{};
+    V sum{};
+#pragma GCC unroll 1  // unrolled, GCC would leave it as scalar code
+    for (unsigned i = 0; i < sizeof(V) / sizeof(b[0]); ++i) sum[i] = std::fma(factor[i], b[i], c[i]);
+    return sum;
+  }
+#else
+  return a * b + c;
+#endif
+}
+
 }  // namespace geoattack

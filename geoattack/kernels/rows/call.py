@@ -1,0 +1,207 @@
+"""Runs a formula on tensors: checks, layout, the choice of back end and autograd."""
+
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from math import prod
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from geoattack.kernels.dispatch import select
+from geoattack.kernels.precision import working_dtype
+from geoattack.kernels.rows.formula import Formula
+from geoattack.kernels.rows.layout import Layout, Mode, Shape, choose_layout, is_dense
+from geoattack.kernels.torch_ops import rows as torch_rows
+
+
+class _Spec(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+
+class _Plan(NamedTuple):
+    """All that follows from the operands' shapes, strides, dtypes and devices."""
+
+    formula: Formula
+    batch: Shape
+    layout: Layout
+    modes: tuple[Mode, ...]
+    copies: tuple[int, ...]  # the operands that a kernel cannot read in place
+    lead: int  # the first operand that is not a scalar
+    stored: torch.dtype  # what kernels read and write
+    dtype: torch.dtype  # of the results
+    device: torch.device
+
+
+def call(formula: Formula, *operands: Any) -> tuple[Tensor, ...]:
+    """A formula's outputs, differentiable. Operands broadcast over all axes but the last."""
+    if _is_transformed():
+        batch, width, dtype = _check(formula, _specs(operands))
+        return torch_rows.evaluate(formula, operands, batch, width, dtype)
+    plan = _plan(formula, _specs(operands))
+    kernels = select("rows", operands[plan.lead])
+    if kernels is torch_rows or not plan.layout.count * plan.layout.width:
+        return torch_rows.evaluate(formula, operands, plan.batch, plan.layout.width, plan.dtype)
+    if plan.copies:
+        operands = tuple(_arrange(plan, i, x) if i in plan.copies else x for i, x in enumerate(operands))
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in operands):
+        outputs = _Rows.apply(plan, kernels, *operands)
+    else:
+        outputs = _forward(plan, kernels, operands)
+    return outputs if plan.dtype is plan.stored else tuple(y.to(plan.dtype) for y in outputs)
+
+
+def _is_transformed() -> bool:
+    """Whether a compiler, a tracer, torch.func or forward-mode autograd has to see the operations."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
+def _specs(operands: Sequence[Any]) -> tuple[Any, ...]:
+    """A plain tuple of _Spec's fields for each tensor, and the type of anything else."""
+    return tuple([(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else type(x) for x in operands])
+
+
+def _check(formula: Formula, specs: tuple[Any, ...]) -> tuple[Shape, int, torch.dtype]:
+    """The batch shape, the row width and the results' dtype."""
+    tensors, widths = [], []
+    for name, kind, spec in zip(formula.input_names, formula.input_kinds, specs, strict=True):
+        if not isinstance(spec, tuple):
+            if kind != "scalar" or not issubclass(spec, (int, float)):
+                raise TypeError(f"{formula.name}: {name} must be a tensor, not {spec.__name__}")
+            continue
+        shape, _, dtype, device = spec
+        if dtype.is_complex or (kind != "scalar" and not dtype.is_floating_point):
+            raise TypeError(f"{formula.name}: {name} must hold real floating-point numbers, not {dtype}")
+        if kind == "scalar" and shape and shape[-1] != 1:
+            raise ValueError(f"{formula.name}: {name} is one number for each row, but has shape {tuple(shape)}")
+        if kind != "scalar":
+            if not shape or shape[-1] < int(kind == "point"):
+                raise ValueError(f"{formula.name}: {name} needs a last axis of coordinates, not shape {tuple(shape)}")
+            widths.append(shape[-1] - int(kind == "point"))
+        if shape:  # as in torch, a 0-d tensor decides neither the dtype nor the device
+            tensors.append((name, shape, dtype, device))
+
+    def described(problem: str) -> str:
+        listing = ", ".join(f"{name} is {tuple(shape)} on {device}" for name, shape, _, device in tensors)
+        return f"{formula.name}: {problem}: {listing}"
+
+    if any(width != widths[0] for width in widths):
+        raise ValueError(described("the last axes do not match"))
+    if any(device != tensors[0][3] for *_, device in tensors):
+        raise ValueError(described("the devices differ"))
+    try:
+        batch = torch.broadcast_shapes(*(shape[:-1] for _, shape, _, _ in tensors))
+    except RuntimeError:
+        raise ValueError(described("the leading axes do not broadcast")) from None
+    return tuple(batch), widths[0], reduce(torch.promote_types, [dtype for _, _, dtype, _ in tensors])
+
+
+@lru_cache(maxsize=4096)
+def _plan(formula: Formula, specs: tuple[Any, ...]) -> _Plan:
+    batch, width, dtype = _check(formula, specs)
+    tensors = {i: _Spec(*spec) for i, spec in enumerate(specs) if isinstance(spec, tuple)}
+    rows = [i for i in tensors if formula.input_kinds[i] != "scalar"]
+    layout = choose_layout(batch, width, [tensors[i][:2] for i in rows])
+    stored, device = working_dtype(dtype), tensors[rows[0]].device
+    modes, copies = [Mode.NUMBER] * len(specs), []
+    for i, x in tensors.items():
+        if x.shape[:-1] == batch and x.shape:
+            modes[i], ready = Mode.DENSE, x.dtype == stored and is_dense(x.shape, x.strides, layout.order)
+        elif prod(x.shape[:-1]) != 1:
+            modes[i], ready = Mode.DENSE, False
+        elif i in rows:
+            modes[i], ready = Mode.SHARED, x.dtype == stored and x.strides[-1] == 1
+        else:
+            modes[i], ready = Mode.SHARED, x.device == device
+        if not ready:
+            copies.append(i)
+    return _Plan(formula, batch, layout, tuple(modes), tuple(copies), rows[0], stored, dtype, device)
+
+
+def _arrange(plan: _Plan, position: int, x: Tensor) -> Tensor:
+    """A differentiable copy of an operand that kernels can read."""
+    kind = plan.formula.input_kinds[position]
+    if plan.modes[position] == Mode.DENSE:
+        return _empty(plan, kind).copy_(x)
+    return x.to(plan.device) if kind == "scalar" else x.to(plan.stored).contiguous()
+
+
+def _empty(plan: _Plan, kind: str) -> Tensor:
+    return torch.empty_strided(*plan.layout.tensors[kind], dtype=plan.stored, device=plan.device)
+
+
+def _forward(plan: _Plan, kernels: ModuleType, operands: Sequence[Any]) -> tuple[Tensor, ...]:
+    outputs = tuple([_empty(plan, kind) for kind in plan.formula.output_kinds])
+    kernels.launch(plan.formula, None, plan.layout, (*operands, *outputs), plan.modes + (Mode.DENSE,) * len(outputs))
+    return outputs
+
+
+class _Rows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: _Plan, kernels: ModuleType, *operands: Any) -> tuple[Tensor, ...]:
+        ctx.call = plan, kernels, [None if isinstance(x, Tensor) else x for x in operands]
+        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in operands])
+        return _forward(plan, kernels, operands)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        plan, kernels, numbers = ctx.call
+        operands = [number if x is None else x for x, number in zip(ctx.saved_tensors, numbers, strict=True)]
+        wanted = tuple([i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed])
+        # Batched cotangents, as in a vectorised Jacobian, have no storage for a kernel to read.
+        if torch.is_grad_enabled() or _is_transformed() or not all(map(torch._C._has_storage, cotangents)):
+            gradients = _torch_backward(plan, operands, cotangents, wanted)
+        else:
+            gradients = _kernel_backward(plan, kernels, operands, cotangents, wanted)
+        return None, None, *map(dict(zip(wanted, gradients, strict=True)).get, range(len(operands)))
+
+
+def _kernel_backward(
+    plan: _Plan, kernels: ModuleType, operands: list[Any], cotangents: Sequence[Tensor], wanted: tuple[int, ...]
+) -> Sequence[Tensor]:
+    formula, layout = plan.formula, plan.layout
+    for kind, g in zip(formula.output_kinds, cotangents, strict=True):
+        readable = g.stride() == layout.tensors[kind][1] and not g._is_zerotensor()  # those zeros have no memory
+        operands.append(g if readable else _empty(plan, kind).copy_(g))
+    # Saved-tensor hooks, such as save_on_cpu, may hand back other strides.
+    for i, kind in enumerate(formula.input_kinds):
+        if plan.modes[i] == Mode.DENSE and operands[i].stride() != layout.tensors[kind][1]:
+            operands[i] = _empty(plan, kind).copy_(operands[i])
+    modes = tuple([plan.modes[i] for i in wanted])
+    gradients = [
+        _empty(plan, formula.input_kinds[i])
+        if plan.modes[i] == Mode.DENSE
+        else operands[i].new_empty(operands[i].shape, dtype=plan.stored)
+        for i in wanted
+    ]
+    modes = plan.modes + (Mode.DENSE,) * len(cotangents) + modes
+    kernels.launch(formula, wanted, layout, (*operands, *gradients), modes)
+    return gradients
+
+
+def _torch_backward(
+    plan: _Plan, operands: list[Any], cotangents: Sequence[Tensor], wanted: tuple[int, ...]
+) -> Sequence[Tensor | None]:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep the partial derivatives apart when one operand is, or was computed from, another.
+        operands = [x.view_as(x) if i in wanted else x for i, x in enumerate(operands)]
+        outputs = torch_rows.evaluate(plan.formula, operands, plan.batch, plan.layout.width, plan.stored)
+    reached = [i for i, y in enumerate(outputs) if y.requires_grad]
+    return torch.autograd.grad(
+        [outputs[i] for i in reached],
+        [operands[i] for i in wanted],
+        [cotangents[i] for i in reached],
+        create_graph=create_graph,
+        allow_unused=True,
+    )

@@ -1,0 +1,1 @@
+"""The formulas. The build compiles each module here into one C++ file."""

@@ -1,0 +1,165 @@
+"""Prints programs for csrc/rows.h. The build runs `python -m geoattack.kernels.rows.print_cpp MODULE FILE`."""
+
+import sys
+from hashlib import sha256
+from pathlib import Path
+
+from geoattack.kernels.rows.formula import Formula, formulas_in, variables
+from geoattack.kernels.rows.graph import Value, ordered
+from geoattack.kernels.rows.program import Program, program
+
+_FORMS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "neg": "-{}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "not": "~{}",
+    "where": "where({}, {}, {})",
+    "spread": "{}",
+    **{name: name + "({})" for name in ("abs", "sqrt", "exp", "expm1", "log", "log1p")},
+}
+_COSTLY = {"div", "sqrt", "exp", "expm1", "log", "log1p"}
+
+
+def backward_variants(formula: Formula) -> list[tuple[int, ...]]:
+    """The sets of inputs for which a backward kernel is built, smallest first."""
+    every = tuple(range(len(formula.input_kinds)))
+    return list(dict.fromkeys([tuple(i for i in every if i not in formula.parameters), every]))
+
+
+def kernel_source(formula: Formula, wanted: tuple[int, ...] | None) -> tuple[str, str]:
+    """A kernel's exported symbol and its source. The symbol ends in a hash of the code, so a stale build lacks it."""
+    printer = _Printer(program(formula, wanted))
+    body = printer.struct(formula.float64)
+    symbol = f"rows_{formula.name}_{sha256(body.encode()).hexdigest()[:16]}"
+    return symbol, f"namespace {{\nstruct {symbol}_code {{\n{body}\n}};\n}}\nEXPORT_KERNEL({symbol}, {symbol}_code);\n"
+
+
+def module_source(formulas: list[Formula]) -> str:
+    kernels = [kernel_source(each, wanted)[1] for each in formulas for wanted in [None, *backward_variants(each)]]
+    return "\n".join(['#include "rows.h"', "namespace geoattack::rows {", *kernels, "}", ""])
+
+
+class _Printer:
+    """Sections hand scalars on in slots, and rows in streams. Inputs come first in each, then outputs."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.names = {value: f"v{i}" for i, value in enumerate(ordered(program.outputs))}
+        inputs = variables(program.input_kinds)
+        self.streams = [x for x in inputs if x.is_row]
+        self.output_streams = list(enumerate((x for x in program.outputs if x.is_row), len(self.streams)))
+        scalar_inputs = [x for x in inputs if not x.is_row]
+        self.output_slots = list(enumerate((x for x in program.outputs if not x.is_row), len(scalar_inputs)))
+        self.slots = {x: i for i, x in enumerate(scalar_inputs)}
+
+        # A sweep recomputes cheap row values, and reads back the costly ones that an earlier sweep kept.
+        self.elements: list[list[Value]] = []
+        self.first_sweep: dict[Value, int] = {}
+        self.kept: dict[Value, int] = {}
+        for k, targets in enumerate(program.sweeps):
+            roots = [x if x.is_row else x.args[0] for x in targets]
+            values = ordered(roots, lambda x: x.is_row and x not in self.first_sweep)
+            self.elements.append(values)
+            for x in values:
+                if x in self.first_sweep:
+                    self.kept.setdefault(x, len(self.kept))
+                elif x.is_row and x.op in _COSTLY:
+                    self.first_sweep[x] = k
+
+        handed_on = [x for values in [*program.sweeps, *self.elements] for x in values]
+        handed_on += [x for values in program.scalars for user in values for x in user.args if x not in values]
+        for x in handed_on:
+            if not x.is_row and x.op != "constant":
+                self.slots.setdefault(x, len(self.slots) + len(self.output_slots))
+
+    def struct(self, float64: bool) -> str:
+        inputs, outputs = ("".join(k[0] for k in ks) for ks in (self.program.input_kinds, self.program.output_kinds))
+        lines = [
+            f'static constexpr Signature kSignature{{"{inputs}", "{outputs}", {str(float64).lower()}, '
+            f"{len(self.slots) + len(self.output_slots)}, {len(self.kept)}, {len(self.names)}}};"
+        ]
+        calls = []
+        for k, (scalars, targets) in enumerate(zip(self.program.scalars, self.program.sweeps, strict=True)):
+            last = k == len(self.program.sweeps) - 1
+            results = [(slot, x) for slot, x in self.output_slots if x in scalars or (last and self._is_given(x))]
+            if scalars or results:
+                lines += self._scalar_section(k, scalars, results)
+                calls.append(f"scalars{k}<typename Sweep::Number>(tile);")
+            if targets:
+                lines += self._sweep_section(k, targets)
+                calls.append(f"sweep{k}<Sweep>(tile);")
+        return "\n".join([*lines, "template <class Sweep> static void run(const Tile& tile) {", *calls, "}"])
+
+    @staticmethod
+    def _is_given(x: Value) -> bool:
+        return x.op in ("input", "constant", "total")
+
+    def _define(self, x: Value, expression: str = "") -> str:
+        return f"  const P {self.names[x]} = {expression or _FORMS[x.op].format(*map(self.names.get, x.args))};"
+
+    def _fetch(self, x: Value) -> str:
+        if x.op == "constant":
+            return self._define(x, f"P({repr(x.number).replace('inf', 'INFINITY').replace('nan', 'NAN')})")
+        return self._define(x, f"rows.get({self.slots[x]})")
+
+    def _scalar_section(self, k: int, scalars: list[Value], results: list[tuple[int, Value]]) -> list[str]:
+        values = ordered([*scalars, *(x for _, x in results)], lambda x: x in scalars)
+        stores = [(self.slots[x], x) for x in scalars if x in self.slots] + results
+        return [
+            f"template <class T> [[gnu::noinline]] static void scalars{k}(const Tile& tile) {{",
+            " using P = Pack<T>;",
+            " for (Across<T> rows(tile); rows.more(); rows.next()) {",
+            *(self._define(x) if x in scalars else self._fetch(x) for x in values),
+            *(f"  rows.set({slot}, {self.names[x]});" for slot, x in stores),
+            " }\n}",
+        ]
+
+    def _sweep_section(self, k: int, targets: list[Value]) -> list[str]:
+        before, body, after = [], [], []
+        for x in self.elements[k]:
+            name = self.names[x]
+            if not x.is_row:
+                before.append(self._fetch(x))
+            elif x.op == "input":
+                before.append(f"  const auto {name}_at = rows.stream({self.streams.index(x)});")
+                body.append(self._define(x, f"rows.read({name}_at, j)"))
+            elif x in self.kept:
+                before.append(f"  const auto {name}_at = rows.kept({self.kept[x]});")
+                if self.first_sweep[x] == k:
+                    body += [self._define(x), f"  rows.write({name}_at, j, {name});"]
+                else:
+                    body.append(self._define(x, f"rows.read({name}_at, j)"))
+            else:
+                body.append(self._define(x))
+        for x in targets:
+            if not x.is_row:
+                before.append(f"  P {self.names[x]}(0);")
+                body.append(f"  rows.add({self.names[x]}, j, {self.names[x.args[0]]});")
+                after.append(f"  rows.set_total({self.slots[x]}, {self.names[x]});")
+        for stream, x in self.output_streams:
+            if x in targets:
+                before.append(f"  const auto out{stream} = rows.stream({stream});")
+                body.append(f"  rows.write(out{stream}, j, {self.names[x]});")
+        return [
+            f"template <class Sweep> static void sweep{k}(const Tile& tile) {{",
+            " using P = Pack<typename Sweep::Number>;",
+            " for (Sweep rows(tile); rows.more(); rows.next()) {",
+            *before,
+            "  for (Index j = 0; j < rows.end; j += rows.step) {",
+            *(" " + line for line in body),
+            "  }",
+            *after,
+            " }\n}",
+        ]
+
+
+if __name__ == "__main__":
+    source, file = module_source(formulas_in(sys.argv[1])), Path(sys.argv[2])
+    if not file.exists() or file.read_text() != source:  # an untouched file is not compiled again
+        file.write_text(source)

@@ -1,0 +1,92 @@
+"""What one kernel computes, in the few operations that C++ and Triton provide, split into sweeps along the row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from geoattack.kernels.rows.derivatives import gradients
+from geoattack.kernels.rows.formula import Formula, group, variables
+from geoattack.kernels.rows.graph import Value, ordered, rewrite, spread, where, with_args
+
+
+@dataclass(frozen=True)
+class Program:
+    input_kinds: tuple[str, ...]
+    output_kinds: tuple[str, ...]
+    outputs: list[Value]  # one for each part
+    # Stage k works out scalars[k], then sweeps along the row for sweeps[k]: totals, and at last the output rows.
+    scalars: list[list[Value]]
+    sweeps: list[list[Value]]
+
+
+def program(formula: Formula, wanted: tuple[int, ...] | None) -> Program:
+    """The forward kernel if `wanted` is None, otherwise the backward one for the inputs at those positions.
+
+    The backward kernel reads the inputs and then the outputs' gradients, and recomputes all else.
+    """
+    if wanted is None:
+        return _schedule(formula.input_kinds, formula.output_kinds, formula.outputs)
+    kinds = formula.input_kinds + formula.output_kinds
+    operands = group(formula.input_kinds, formula.inputs)
+    cotangents = variables(kinds)[len(formula.inputs) :]
+    outputs = gradients(formula.outputs, cotangents, [part for i in wanted for part in operands[i]])
+    return _schedule(kinds, tuple(kinds[i] for i in wanted), outputs)
+
+
+def _schedule(input_kinds: tuple[str, ...], output_kinds: tuple[str, ...], outputs: list[Value]) -> Program:
+    outputs = rewrite(outputs, _lower)
+    stage: dict[Value, int] = {}
+    for value in ordered(outputs):
+        stage[value] = max((stage[x] for x in value.args), default=0) + (value.op == "total")
+    stages = range(max(stage.values()) + 1)
+    scalars = [[x for x in stage if stage[x] == k and x.args and not x.is_row and x.op != "total"] for k in stages]
+    sweeps = [[x for x in stage if stage[x] == k + 1 and x.op == "total"] for k in stages]
+    rows = [x for x in outputs if x.is_row]
+    sweeps[max((stage[x] for x in rows), default=0)] += rows
+    return Program(input_kinds, output_kinds, outputs, scalars, sweeps)
+
+
+def _odd(x: Value, magnitude: Value) -> Value:
+    return where(x < 0, -magnitude, magnitude)
+
+
+def _sinh(x: Value) -> Value:
+    grown = x.abs().expm1()
+    return _odd(x, grown * (0.5 + 0.5 / (grown + 1)))
+
+
+def _cosh(x: Value) -> Value:
+    power = x.abs().expm1() + 1  # shared with sinh
+    return 0.5 * power + 0.5 / power
+
+
+def _tanh(x: Value) -> Value:
+    decayed = (-2 * x.abs()).expm1()
+    return _odd(x, -decayed / (decayed + 2))
+
+
+def _asinh(x: Value) -> Value:
+    size = x.abs()
+    ratio = where(size > 1e18, 1, size / (1 + (1 + x * x).sqrt()))  # x² overflows float32 just past this
+    return _odd(x, (size + size * ratio).log1p())
+
+
+_EXPANSIONS: dict[str, Callable[..., Value]] = {
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "tanh": _tanh,
+    "asinh": _asinh,
+    "atanh": lambda x: _odd(x, 0.5 * (2 * x.abs() / (1 - x.abs())).log1p()),
+    "maximum": lambda a, b: where(a < b, b, a),
+    "minimum": lambda a, b: where(a > b, b, a),
+    "detach": lambda x: x,
+    "gate": lambda condition, x: spread(x) if condition.is_row else x,
+}
+
+
+def _lower(value: Value, args: list[Value]) -> Value:
+    if value.op in _EXPANSIONS:
+        return _EXPANSIONS[value.op](*args)
+    new = with_args(value, args)
+    if new.op == "div" and new.is_row and not new.args[1].is_row:
+        return new.args[0] * (1 / new.args[1])  # one division for the row
+    return new

@@ -1,0 +1,76 @@
+"""Generates and launches the Triton kernels of the row-wise formulas."""
+
+import linecache
+import struct
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from geoattack.kernels.rows.formula import Formula
+from geoattack.kernels.rows.layout import Layout, Mode
+from geoattack.kernels.rows.print_triton import kernel_source
+from geoattack.kernels.rows.program import program
+
+_BLOCK = 512  # elements that a program holds at a time, unless one row is longer
+_LONGEST_BLOCK = 1024
+
+
+# libdevice has these two, but the interpreter cannot call it. In each, the rounding error of u cancels in the ratio.
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    u = tl.exp(x)
+    return tl.where(u == 1, x, tl.where(tl.abs(x) < 1, (u - 1) * (x / tl.log(u)), u - 1))
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    u = 1 + x
+    return tl.where(u == 1, x, tl.log(u) * tl.where(x < 1, x / (u - 1), 1.0))
+
+
+def launch(
+    formula: Formula, wanted: tuple[int, ...] | None, layout: Layout, operands: Sequence[Any], modes: tuple[Mode, ...]
+) -> None:
+    """Fill the outputs, which follow the inputs in `operands`. `wanted` chooses the kernel, as in `program`."""
+    last, strided = operands[-1], layout.inner > 1
+    compute = torch.float64 if formula.float64 else last.dtype
+    rows, columns = block_shape(layout.width, strided)
+    programs = -(-layout.count // rows)
+    arguments = [_bits(x) if mode == Mode.NUMBER else x for x, mode in zip(operands, modes, strict=True)]
+    summed = [i for i in range(len(formula.input_kinds), len(modes)) if modes[i] == Mode.SHARED]
+    for i in summed:
+        arguments[i] = last.new_empty((programs, *operands[i].shape), dtype=compute)
+    with torch.cuda.device_of(last):
+        kernel(formula, wanted, modes, strided, compute == torch.float64)[(programs,)](
+            *arguments, layout.count, layout.inner, WIDTH=layout.width, ROWS=rows, COLUMNS=columns
+        )
+    for i in summed:
+        operands[i].copy_(arguments[i].sum(0))
+
+
+def block_shape(width: int, strided: bool) -> tuple[int, int]:
+    """A program's rows and columns. Strided rows are taken 16 or more at a time, to fill memory transactions."""
+    columns = min(1 << (width - 1).bit_length(), _LONGEST_BLOCK // 16 if strided else _LONGEST_BLOCK)
+    return max(_BLOCK // columns, 16 if strided else 1), columns
+
+
+@cache
+def kernel(
+    formula: Formula, wanted: tuple[int, ...] | None, modes: tuple[Mode, ...], strided: bool, float64: bool
+) -> triton.JITFunction:
+    name = f"{formula.name}_{'forward' if wanted is None else 'backward'}"
+    source = kernel_source(name, program(formula, wanted), modes, strided, float64)
+    file = f"<{name} {hash(source):x}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # Triton reads the source back
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "expm1": expm1, "log1p": log1p}
+    exec(compile(source, file, "exec"), scope)
+    numbers = [f"a{i}" for i, mode in enumerate(modes) if mode == Mode.NUMBER]
+    return triton.jit(scope[name], do_not_specialize=["count", "inner", *numbers])
+
+
+def _bits(number: float) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]

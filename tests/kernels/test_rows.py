@@ -1,0 +1,247 @@
+"""Every row-wise formula in every back end, against torch's autograd in float64."""
+
+import ctypes
+import pkgutil
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import geoattack as ga
+from geoattack.kernels.native_ops import rows as native_rows
+from geoattack.kernels.rows import formulas
+from geoattack.kernels.rows.call import call
+from geoattack.kernels.rows.formula import Row, Scalar, formula, formulas_in
+from geoattack.kernels.rows.layout import length
+from geoattack.kernels.rows.print_cpp import module_source
+from tests.kernels import offline, row_examples
+from tests.kernels.row_examples import branched, chained, functions, headed
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton's interpreter, on untaken branches
+
+SHIPPED = [f for m in pkgutil.iter_modules(formulas.__path__) for f in formulas_in(f"{formulas.__name__}.{m.name}")]
+EXAMPLES = formulas_in(row_examples.__name__)
+FORMULAS = {each.name: each for each in [*SHIPPED, chained, headed]}
+IN_TORCH = {chained: row_examples.chained_in_torch, headed: row_examples.headed_in_torch}
+TOLERANCE = {torch.float32: 5e-6, torch.float64: 1e-12}
+every_formula = pytest.mark.parametrize("each", FORMULAS.values(), ids=FORMULAS)
+both_dtypes = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _native_examples(tmp_path_factory):
+    """Compiles the examples, which the package's build leaves out, for the portable instruction set."""
+    source = tmp_path_factory.mktemp("rows") / "examples.cpp"
+    source.write_text(module_source(EXAMPLES))
+    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-DVECTOR_BYTES=16", f"-I{Path(__file__).parents[2] / 'csrc'}"]
+    subprocess.run(["c++", *flags, source, "-o", source.with_suffix(".so")], check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native_rows, "_symbols", lambda: ctypes.CDLL(source.with_suffix(".so")))
+        for each in EXAMPLES:
+            for wanted in [None, *native_rows.backward_variants(each)]:
+                native_rows._address(each, wanted)  # cached from here on
+
+
+def sample(kind, batch, width, dtype=torch.float64, device="cpu"):
+    """Rows well inside the unit ball, and positive scalars."""
+    shape = (*batch, length(kind, width))
+    x = 0.5 + torch.rand(shape) / 2 if kind == "scalar" else (torch.rand(shape) - 0.5) / width**0.5
+    return x.to(device, dtype)
+
+
+def samples(each, batch, width, dtype=torch.float64, device="cpu"):
+    return [sample(kind, batch, width, dtype, device) for kind in each.input_kinds]
+
+
+def close(actual, expected, tolerance):
+    scale = expected.abs().max().clamp(min=1).item()
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=tolerance * scale)
+
+
+def check(each, operands, wanted=None):
+    """Compares values and gradients with the reference, and returns them."""
+    tensors = [i for i, x in enumerate(operands) if isinstance(x, torch.Tensor)]
+    wanted = tensors if wanted is None else wanted
+    ours = [x.detach().requires_grad_(i in wanted) if i in tensors else x for i, x in enumerate(operands)]
+    exact = [torch.as_tensor(x, dtype=torch.float64).detach().cpu().requires_grad_() for x in operands]
+    outputs = call(each, *ours)
+    with ga.backend("torch"):
+        expected = IN_TORCH.get(each, partial(call, each))(*exact)
+    cotangents = [torch.randn_like(y) for y in outputs]
+    gradients = torch.autograd.grad(outputs, [ours[i] for i in wanted], cotangents, materialize_grads=True)
+    loss = sum((y * g.cpu()).sum() for y, g in zip(expected, cotangents, strict=True))
+    expected_gradients = torch.autograd.grad(loss, [exact[i] for i in wanted], materialize_grads=True)
+    for actual, reference in zip([*outputs, *gradients], [*expected, *expected_gradients], strict=True):
+        close(actual.detach(), reference.detach(), TOLERANCE[outputs[0].dtype])
+    return outputs, gradients
+
+
+@every_formula
+@both_dtypes
+@pytest.mark.parametrize(("count", "width"), [(1, 1), (301, 2), (5, 3), (70, 7), (9, 32), (19, 67), (2, 1100)])
+def test_values_and_gradients(each, dtype, count, width, device):
+    check(each, samples(each, (count,), width, dtype, device))
+
+
+@every_formula
+@pytest.mark.parametrize(("order", "width"), [((0, 3, 1, 2), 6), ((0, 2, 3, 1), 70), ((1, 0, 2, 3), 5)])
+def test_results_keep_a_strided_layout(each, order, width, backend, device):
+    back = [order.index(axis) for axis in range(4)]
+    operands = [x.permute(order).contiguous().permute(back) for x in samples(each, (2, 9, 3), width, torch.float32)]
+    outputs, gradients = check(each, [x.to(device) for x in operands])
+    assert backend == "torch" or all(y.permute(order).is_contiguous() for y in outputs + gradients)
+
+
+@every_formula
+@pytest.mark.parametrize("width", [5, 67])
+def test_broadcasting(each, width, device):
+    for position, kind in enumerate(each.input_kinds):
+        for batch in [(), (3, 1)]:
+            operands = samples(each, (3, 11), width, torch.float32, device)
+            operands[position] = sample(kind, batch, width, torch.float32, device)
+            check(each, operands)
+
+
+@every_formula
+def test_gapped_operands_and_single_gradients(each, device):
+    operands = [x.repeat_interleave(2, -1)[::2, ..., ::2] for x in samples(each, (6, 2), 9, device=device)]
+    for position in range(len(operands)):
+        check(each, operands, [position])
+
+
+@pytest.mark.parametrize("c", [0.1, 2, torch.tensor(0.1, dtype=torch.float64)], ids=["float", "int", "tensor"])
+@both_dtypes
+def test_a_shared_scalar_keeps_its_precision_and_not_its_dtype(c, dtype, device):
+    outputs, _ = check(headed, [*samples(headed, (4,), 3, dtype, device)[:2], c])
+    assert outputs[1].dtype == dtype
+    assert outputs[1].eq(torch.as_tensor(c, dtype=dtype)).all()
+
+
+def test_shared_gradients_do_not_depend_on_the_threads():
+    x, _, size, _ = samples(chained, (40_000,), 8)
+    threads, found = torch.get_num_threads(), []
+    for count in (1, 3):
+        torch.manual_seed(0)
+        torch.set_num_threads(count)
+        with ga.backend("native"):
+            found.append(check(chained, [x, sample("row", (), 8), size, torch.tensor(0.5).double()])[1])
+    torch.set_num_threads(threads)
+    assert all(map(torch.equal, *found))
+
+
+@both_dtypes
+def test_functions_are_accurate_over_the_whole_range(dtype, device):
+    info = torch.finfo(dtype)
+    sizes = torch.logspace(-120, 127, 1500, 2, dtype=torch.float64) ** (1 if dtype == torch.float32 else 8)
+    special = torch.tensor([0, 1, 1 - info.eps, 1e3, torch.inf, torch.nan], dtype=torch.float64)
+    x = torch.cat([sizes[sizes < info.max / 4], torch.linspace(0, 3, 500), torch.linspace(3, 85, 100), special])
+    x = torch.stack([x, -x]).to(dtype)
+    for name, actual in zip(row_examples.FUNCTIONS, call(functions, x.to(device)), strict=True):
+        expected = getattr(x.double(), name)()
+        kept = (x.abs() < 86) | (x.abs() > 750) | x.isnan() | (dtype == torch.float64)  # not where exp just overflows
+        # A GPU's float32 exp rounds x log₂ e first.
+        allowed = info.eps * (4 if device == "cpu" else 64)
+        torch.testing.assert_close(
+            actual.cpu()[kept],
+            expected.to(dtype)[kept],
+            rtol=allowed,
+            atol=info.tiny,
+            equal_nan=True,
+            msg=lambda text, name=name: f"{name}: {text}",
+        )
+
+
+def test_derivatives_of_the_functions(device):
+    check(functions, [0.1 + 0.8 * torch.rand(3, 5, dtype=torch.float64, device=device)])
+
+
+def test_an_untaken_branch_leaks_no_nan(device):
+    x = torch.tensor([[0.0, 0.0], [0.3, -0.4], [3.0, 0.5], [0.0, 2.0]], dtype=torch.float64, device=device)
+    x.requires_grad_()
+    scaled, _, nested = call(branched, x)
+    assert torch.autograd.grad(scaled.sum() + nested.sum(), x)[0][0].tolist() == [1, 1]
+    assert torch.autograd.gradcheck(partial(call, branched), x[1:3].detach().requires_grad_(), fast_mode=True)
+    (gradient,) = torch.autograd.grad(sum(y.sum() for y in call(branched, x)), x, create_graph=True)
+    assert gradient.isfinite().all()
+    assert torch.autograd.grad(gradient.sum(), x)[0].isfinite().all()
+
+
+@every_formula
+def test_a_nan_stays_in_its_row(each, device):
+    for width in (3, 67):
+        operands = samples(each, (5,), width, device=device)
+        clean = call(each, *operands)
+        operands[0][2] = torch.nan
+        assert all(
+            torch.equal(a[[0, 1, 3, 4]], b[[0, 1, 3, 4]]) for a, b in zip(call(each, *operands), clean, strict=True)
+        )
+
+
+@every_formula
+def test_second_derivatives(each):
+    operands = [x.requires_grad_() for x in samples(each, (2,), 3)]
+    with ga.backend("native"):
+        assert torch.autograd.gradcheck(partial(call, each), operands, check_batched_grad=True, check_forward_ad=True)
+        assert torch.autograd.gradgradcheck(partial(call, each), operands, fast_mode=True)
+
+
+@every_formula
+def test_empty_input(each, device):
+    operands = [x.requires_grad_() for x in samples(each, (0, 2), 3, device=device)]
+    outputs = call(each, *operands)
+    sum(y.sum() for y in outputs).backward()
+    assert [y.shape for y in outputs] == [(0, 2, length(kind, 3)) for kind in each.output_kinds]
+    assert operands[0].grad.shape == operands[0].shape
+
+
+@every_formula
+def test_inside_torch_compile(each):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *operands: call(each, *operands), fullgraph=True, backend="aot_eager")
+    operands = samples(each, (4,), 3)
+    torch.testing.assert_close(compiled(*operands), call(each, *operands))
+
+
+def test_a_formula_missing_from_the_build_is_an_error():
+    @formula()
+    def radial_angular(h: Row, shift: Row) -> tuple[Row, Row]:
+        return h, shift
+
+    with ga.backend("native"), pytest.raises(RuntimeError, match="another version of the formula radial_angular"):
+        call(radial_angular, torch.ones(2), torch.ones(2))
+
+
+def test_mistakes_in_a_formula_are_refused():
+    def branching(x: Row) -> Row:
+        return x if x > 0 else -x
+
+    def mislabelled(x: Row) -> Scalar:
+        return x
+
+    with pytest.raises(TypeError, match="cannot branch"):
+        formula()(branching)
+    with pytest.raises(TypeError, match="promises a scalar"):
+        formula()(mislabelled)
+
+
+def launch_both_ways(name, count, width, strided):
+    """For the offline compiler. Scalars are a number, and with strided rows a tensor that needs a gradient."""
+    from geoattack.kernels.rows import call as calling
+    from geoattack.kernels.triton_ops import rows as triton_rows
+
+    calling.select = lambda family, x: triton_rows
+    operands = [x.T.contiguous().T if strided else x for x in samples(FORMULAS[name], (count,), width, torch.float32)]
+    if FORMULAS[name].input_kinds[-1] == "scalar":
+        operands[-1] = torch.tensor(0.5) if strided else 0.5
+    outputs = call(FORMULAS[name], *(x.requires_grad_() if isinstance(x, torch.Tensor) else x for x in operands))
+    torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
+
+
+def test_triton_kernels_compile_once_for_any_batch():
+    pytest.importorskip("triton")
+    cases = [(name, count, *shape) for name in FORMULAS for shape in [(16, True), (1100, False)] for count in (3, 32)]
+    kernels = offline.build(launch_both_ways, cases)
+    assert not [fault for kernel in kernels for fault in kernel.faults()]
+    assert len(kernels) == 2 * len(cases) * len(offline.ARCHITECTURES) == 2 * len({kernel.key for kernel in kernels})

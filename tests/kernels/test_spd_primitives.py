@@ -33,10 +33,12 @@ def interpreted(backend, device):
 
 
 @pytest.fixture
-def batch(backend, interpreted, n):
+def batch(backend, interpreted, n, dtype):
     """A batch size that fills no whole number of SIMD vectors or programs."""
     if backend == "triton" and n > 64:
         pytest.skip("the Triton kernels stop at n = 64")
+    if interpreted and n > 22 and (n, dtype) != (64, torch.float32):
+        pytest.skip("too slow in Triton's interpreter")
     return 3 if interpreted or n > 64 else 37
 
 
@@ -146,8 +148,9 @@ def test_a_matrix_that_is_not_finite_gives_nan_and_spares_its_neighbours(run, po
         assert torch.equal(result[good], expected[good])
 
 
-def test_a_decomposition_does_not_depend_on_harder_neighbours(run):
-    x = torch.cat([random_spd(1, n=8), hard_matrices(8)]).float()
+@pytest.mark.parametrize("n", [8, 22])
+def test_a_decomposition_does_not_depend_on_harder_neighbours(run, n):
+    x = torch.cat([random_spd(1, n=n), hard_matrices(n)]).float()
     for alone, together in zip(run("eigh", x[:1]), run("eigh", x), strict=True):
         assert torch.equal(alone, together[:1])
 

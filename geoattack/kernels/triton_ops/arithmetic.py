@@ -9,6 +9,7 @@ larger = tl.standard._elementwise_max
 smaller = tl.standard._elementwise_min
 
 INFINITY = tl.constexpr(float("inf"))
+DOT_DEPTH = tl.constexpr(16)  # the least that tl.dot takes
 
 
 @triton.jit
@@ -61,11 +62,42 @@ def symmetric(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def matmul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """The products of (matrices, N, N) blocks, in full precision."""
-    N: tl.constexpr = a.shape[2]
-    if N < 16:  # too small for tl.dot
+    if a.shape[2] < DOT_DEPTH:
         product = tl.reduce(a[:, :, :, None] * b[:, None, :, :], 2, add)
-    elif a.shape[0] == 1:  # a batched tl.dot would give every warp the whole matrix
-        product = tl.dot(tl.reshape(a, N, N), tl.reshape(b, N, N), input_precision="ieee", out_dtype=a.dtype)[None]
+    elif a.dtype == tl.float32:
+        product = _matmul_by_slabs(a, b)
     else:
-        product = tl.dot(a, b, input_precision="ieee", out_dtype=a.dtype)
+        product = _matmul_by_rows(transpose(a), b)
     return product
+
+
+@triton.jit
+def _matmul_by_slabs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """tl.dot is unrolled along its depth, so it spills registers unless a real loop feeds it thin slabs."""
+    M: tl.constexpr = a.shape[0]
+    N: tl.constexpr = a.shape[2]
+    SLABS: tl.constexpr = N // DOT_DEPTH
+    if M == 1:  # without a batch axis, the warps share out the matrix
+        left, right = tl.reshape(a, N, SLABS, DOT_DEPTH), tl.reshape(b, SLABS, DOT_DEPTH, N)
+        total = tl.full((N, N), 0, a.dtype)
+    else:
+        left, right = tl.reshape(a, M, N, SLABS, DOT_DEPTH), tl.reshape(b, M, SLABS, DOT_DEPTH, N)
+        total = tl.full((M, N, N), 0, a.dtype)
+    index = tl.arange(0, SLABS)
+    for slab in range(SLABS):
+        columns = tl.reduce(tl.where(index[None, :, None] == slab, left, 0.0), -2, add)
+        rows = tl.reduce(tl.where(index[:, None, None] == slab, right, 0.0), -3, add)
+        total = tl.dot(columns, rows, total, input_precision="ieee")
+    return tl.reshape(total, M, N, N)
+
+
+@triton.jit
+def _matmul_by_rows(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """aᵀb as a sum of outer products. In float64 even the thinnest tl.dot spills."""
+    index = tl.arange(0, a.shape[1])[None, :, None]
+    total = tl.full(a.shape, 0, a.dtype)
+    for k in range(a.shape[1]):
+        left = tl.reduce(tl.where(index == k, a, 0.0), 1, add, keep_dims=True)
+        right = tl.reduce(tl.where(index == k, b, 0.0), 1, add, keep_dims=True)
+        total += tl.permute(left, (0, 2, 1)) * right
+    return total

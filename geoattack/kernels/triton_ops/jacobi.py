@@ -24,6 +24,7 @@ MAX_SWEEPS = tl.constexpr(30)
 MAX_SHIFTS = tl.constexpr(12)  # enough doublings to pass the norm of any matrix with entries below 4
 # Squared column norms are multiplied in pairs. Raised by HEADROOM and kept above the least pivot, they stay in range.
 HEADROOM = tl.constexpr(2.0**24)
+WARP_COLUMN_BITS = tl.constexpr(1024)  # the longest column that one lane holds; longer ones are split among warps
 
 
 @triton.jit
@@ -107,7 +108,11 @@ def _orthogonalise(factor: tl.tensor) -> tl.tensor:
         for k in range(1, N):
             partner = j ^ k
             y = tl.gather(x, tl.broadcast_to(partner, N, WIDTH), 1)
-            other = tl.gather(own, partner, 1)
+            if N * x.dtype.primitive_bitwidth <= WARP_COLUMN_BITS:
+                other = tl.gather(own, partner, 1)
+            else:  # gathering a single row would make the compiler copy all of x into every warp
+                own = tl.reduce(x * x, 0, add, keep_dims=True)
+                other = tl.reduce(y * y, 0, add, keep_dims=True)
             inner = tl.reduce(x * y, 0, add, keep_dims=True)
             inner_squared = inner * inner
             rotate = inner_squared > tl.abs(own * other) * tolerance

@@ -20,7 +20,7 @@ from geoattack.kernels.triton_ops.arithmetic import (
     symmetric,
     transpose,
 )
-from geoattack.kernels.triton_ops.jacobi import decompose
+from geoattack.kernels.triton_ops.jacobi import WARP_COLUMN_BITS, decompose
 from geoattack.kernels.triton_ops.launch import launch, samples_per_program
 
 MAX_SIZE = 64
@@ -68,11 +68,16 @@ def rpgd_step(root: Tensor, factor: Tensor, gradient: Tensor, size: Tensor, radi
 def _run(kernel: triton.KernelInterface, matrices: Tensor, *others: Tensor | float | None) -> None:
     batch, n = matrices.shape[:2]
     padded = max(4, triton.next_power_of_2(n))
-    count = samples_per_program(batch, padded * padded, on_gpu=max(1, 32 // padded))
-    warps = max(1, padded * padded * matrices.element_size() // 2048)
-    packed = [other.contiguous() if isinstance(other, Tensor) else other for other in others]
-    programs = triton.cdiv(batch, count)
-    launch(kernel, programs, matrices.contiguous(), *packed, batch, n=n, N=padded, M=count, num_warps=warps)
+    # As many matrices as one warp has registers for. Only Jacobi gains from keeping a large matrix in a single warp.
+    per_warp = WARP_COLUMN_BITS.value // (padded * matrices.element_size() * 8)
+    most_for_one_warp = 16 if kernel in (_compose, _compose_backward) else 32
+    warps = 1 if per_warp and padded <= most_for_one_warp else padded // 8
+    count = samples_per_program(batch, padded * padded, on_gpu=max(1, per_warp))
+    inputs = [t.contiguous() if isinstance(t, Tensor) else t for t in (matrices, *others)]
+    # Both columns of a pair must get the same sums, bit for bit. In one warp they run the same instructions; across
+    # warps they do not, and the compiler might fuse those differently. Without maxnreg it spills to raise occupancy.
+    options = {"num_warps": warps, "enable_fp_fusion": warps == 1, "maxnreg": 255}
+    launch(kernel, triton.cdiv(batch, count), *inputs, batch, n=n, N=padded, M=count, **options)
 
 
 @triton.jit
@@ -234,15 +239,16 @@ def _rpgd_step(
     N: tl.constexpr,
     M: tl.constexpr,
 ) -> None:
-    # Root and factor are read twice: holding them in between would cost registers.
+    # Root and factor are read twice: holding them in between would cost registers. The eviction policy keeps
+    # the compiler from merging the reads.
     sample, _i, _j, offsets, mask = _layout(batch, n, N, M)
     frame = _rescaled(matmul(tl.load(root_ptr + offsets, mask, 0.0), tl.load(factor_ptr + offsets, mask, 0.0)))
     gradient = _rescaled(tl.load(gradient_ptr + offsets, mask, 0.0))
     direction = _rescaled(symmetric(matmul(matmul(frame, gradient), transpose(frame))))
     increment = _step_increment(direction, tl.load(size_ptr + sample, sample < batch, 0.0).to(frame.dtype))
-    root = tl.load(root_ptr + offsets, mask, 0.0)
+    root = tl.load(root_ptr + offsets, mask, 0.0, eviction_policy="evict_first")
     moved = matmul(transpose(root), root + matmul(increment, root))
     root = _projected_root(moved, tl.load(radius_ptr + sample, sample < batch, 0.0).to(frame.dtype), n)
     tl.store(new_root_ptr + offsets, root, mask)
-    frame = matmul(root, tl.load(factor_ptr + offsets, mask, 0.0))
+    frame = matmul(root, tl.load(factor_ptr + offsets, mask, 0.0, eviction_policy="evict_first"))
     tl.store(point_ptr + offsets, _mirror_lower(matmul(transpose(frame), frame)), mask)

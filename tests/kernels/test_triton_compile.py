@@ -1,0 +1,60 @@
+"""The SPD and flat kernels, compiled for the RTX 4090 and the H100 without either."""
+
+import pytest
+import torch
+
+from tests.kernels.offline import ARCHITECTURES, build
+
+pytest.importorskip("triton")
+
+
+def launch_spd(n, dtype, batch=5):
+    from geoattack.kernels.triton_ops import spd
+
+    x = torch.empty(batch, n, n, dtype=getattr(torch, dtype))
+    spectrum, per_sample = torch.empty(batch, n, dtype=torch.float64), x.new_empty(batch)
+    spd.eigh(x, 1e-4)
+    spd.compose(x, spectrum)
+    spd.compose_backward(x, spectrum, spectrum, spectrum, x)
+    spd.project(x, per_sample)
+    spd.rpgd_step(x, x, x, per_sample, per_sample)
+
+
+def launch_flat(width, dtype, batch=5):
+    from geoattack.kernels.triton_ops import flat
+
+    x = torch.empty(batch, width, dtype=getattr(torch, dtype))
+    per_sample = x.new_empty(batch)
+    flat.linf_step(x, x, per_sample, x, x)
+    flat.l2_step(x, x, per_sample, x, per_sample, 0.1, float("inf"))
+
+
+def faults(kernels):
+    return [fault for kernel in kernels for fault in kernel.faults()]
+
+
+@pytest.mark.parametrize("n", [8, 16, 22, 64])
+def test_spd_kernels_fit_the_gpu(n):
+    kernels = build(launch_spd, [(n, "float32")])
+    assert len(kernels) == 5 * len(ARCHITECTURES)
+    assert not faults(kernels)
+
+
+@pytest.mark.parametrize(("n", "architecture"), [(8, 90), (64, 89)])
+def test_float64_spd_kernels_fit_the_gpu(n, architecture):
+    """One size that a single warp holds and one that several share: each takes seconds to compile."""
+    kernels = build(launch_spd, [(n, "float64")], [architecture])
+    assert len(kernels) == 5
+    assert not faults(kernels)
+
+
+def test_flat_kernels_fit_the_gpu():
+    kernels = build(launch_flat, [(64, "float32"), (3072, "float32"), (3 * 224 * 224, "float32"), (484, "float64")])
+    assert len(kernels) == 8 * len(ARCHITECTURES)
+    assert not faults(kernels)
+
+
+@pytest.mark.parametrize(("launch", "size", "distinct"), [(launch_spd, 16, 5), (launch_flat, 3072, 2)])
+def test_a_new_batch_size_compiles_nothing(launch, size, distinct):
+    kernels = build(launch, [(size, "float32", batch) for batch in (1, 5, 16, 288)], [89])
+    assert len({kernel.key for kernel in kernels}) == distinct

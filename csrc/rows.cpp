@@ -37,7 +37,8 @@ struct Call {
     const double number = mode == kNumber ? argument.cast<double>() : 0;
     const Index head = kind != 'r', length = head + (kind == 's' ? 0 : width);
     if (kind != 'r') parts.push_back({mode, false, is_output, data, number, length, 0, 1, slots++, sums});
-    if (kind != 's') parts.push_back({mode, true, is_output, data, number, length, head, width, streams++, sums + head});
+    if (kind != 's')
+      parts.push_back({mode, true, is_output, data, number, length, head, width, streams++, sums + head});
     if (is_output && mode == kShared) sums += length;
   }
 };
@@ -115,6 +116,9 @@ class Worker {
       if constexpr (Out) copy_lines(tensor, inner, tile + done, capacity_, part.width, run);
       else copy_lines(tile + done, capacity_, tensor, inner, part.width, run);
       done += run;
+      if (within + 2 * run <= inner)  // runs this short and far apart defeat the processor's own prefetcher
+        for (Index j = 0; j < part.width; ++j)
+          for (Index i = run; i < 2 * run; i += 64 / sizeof(Stored)) __builtin_prefetch(tensor + j * inner + i, Out, 2);
     }
   }
 
@@ -156,8 +160,8 @@ void run(const Call& call, int threads) {
   const Index tiles = ceil_div(call.count, capacity), chunks = std::min(tiles, kMostChunks);
   const Index pitch = call.sums ? call.sums + 8 : 0;  // a cache line apart
   std::vector<double> sums(chunks * pitch);
-  const Index cost = call.count / chunks * (call.width * (call.streams + 4 * signature.kept) + signature.operations / 4);
-  parallel_for(chunks, cost, threads, [&](Index begin, Index end) {
+  const Index row_cost = call.width * (call.streams + 4 * signature.kept) + signature.operations / 4;
+  parallel_for(chunks, call.count / chunks * row_cost, threads, [&](Index begin, Index end) {
     Worker<T, Stored> worker(call, along, capacity);
     for (Index chunk = begin; chunk < end; ++chunk)
       for (Index tile = tiles * chunk / chunks; tile < tiles * (chunk + 1) / chunks; ++tile)

@@ -61,7 +61,9 @@ struct Along {
   PACK_INLINE void next() { ++row; }
   PACK_INLINE T& scalar(int slot) const { return static_cast<T*>(tile.slots)[slot * tile.capacity + row]; }
   PACK_INLINE P get(int slot) const { return scalar(slot); }
-  PACK_INLINE void set_total(int slot, const P& x) const { scalar(slot) = sum_lanes<T, kLanes<T>>(x.low + x.high); }
+  PACK_INLINE void set_total(int slot, const P& x) const {
+    scalar(slot) = sum_lanes<T>(x.low, std::make_integer_sequence<int, kLanes<T> / 2>{});
+  }
   PACK_INLINE Stored* stream(int i) const {
     return static_cast<Stored*>(tile.streams[i].data) + row * tile.streams[i].stride;
   }
@@ -71,10 +73,18 @@ struct Along {
   template <class U>
   PACK_INLINE void write(U* to, Index j, const P& x) const { x.write(to + (j < last ? j : last)); }
   PACK_INLINE void add(P& total, Index j, const P& x) const {
-    if (__builtin_expect(j <= last, 1)) total = total + x;
-    else total = total + (x & fresh);
+    const P terms = __builtin_expect(j <= last, 1) ? x : x & fresh;
+    total.low += terms.low + terms.high;  // one register for each total, since a sweep may have many
   }
 };
+
+// Applies a function in place to one slot or one kept value, which has `width` numbers for each row.
+template <class T, Pack<T> (*function)(const Pack<T>&)>
+[[gnu::noinline]] void map(const Tile& tile, void* blocks, int index, Index width) {
+  const Index size = width * tile.capacity;
+  T* block = static_cast<T*>(blocks) + index * size;
+  for (Index i = 0; i < size; i += Pack<T>::kSize) function(Pack<T>::read(block + i)).write(block + i);
+}
 
 struct Signature {
   const char *inputs, *outputs;  // a letter for each operand: scalar, row or point

@@ -2,12 +2,25 @@
 #pragma once
 
 #include <limits>
+#include <utility>
 
 #include "simd.h"
 
 #define PACK_INLINE [[gnu::always_inline]] inline
 
 namespace geoattack::rows {
+
+template <class V, class From, int... Lane>
+PACK_INLINE V widen(const From* from, std::integer_sequence<int, Lane...>) {
+  return V{from[Lane]...};  // GCC makes one instruction of this, but several of __builtin_convertvector
+}
+
+template <class To, int Lanes, class From>
+PACK_INLINE Vector<To, Lanes> load_as(const From* from) {
+  using V = Vector<To, Lanes>;
+  if constexpr (sizeof(To) > sizeof(From)) return widen<V>(from, std::make_integer_sequence<int, Lanes>{});
+  else return __builtin_convertvector(load<Vector<From, Lanes>>(from), V);
+}
 
 // Two registers, so that one's arithmetic fills the other's latency. A comparison gives all bits set or none.
 template <class T>
@@ -24,13 +37,7 @@ struct Pack {
 
   template <class Stored>
   PACK_INLINE static Pack read(const Stored* from) {
-    using Narrow = Vector<Stored, kSize>;
-    if constexpr (std::is_same_v<Stored, T>) {
-      return {load<V>(from), load<V>(from + kLanes<T>)};
-    } else {  // GCC widens a whole register well, and half of one badly
-      const auto wide = __builtin_convertvector(load<Narrow>(from), Vector<T, kSize>);
-      return read(reinterpret_cast<const T*>(&wide));
-    }
+    return {load_as<T, kLanes<T>>(from), load_as<T, kLanes<T>>(from + kLanes<T>)};
   }
   template <class Stored>
   PACK_INLINE void write(Stored* to) const {
@@ -62,15 +69,12 @@ struct Pack {
   PACK_INLINE friend Pack sqrt(const Pack& x) { return {vsqrt(x.low), vsqrt(x.high)}; }
 };
 
-template <class T, int Lanes>
-PACK_INLINE T sum_lanes(Vector<T, Lanes> v) {
-  if constexpr (Lanes == 1) {
-    return v;
-  } else {
-    using Half = Vector<T, Lanes / 2>;
-    const T* lanes = reinterpret_cast<const T*>(&v);
-    return sum_lanes<T, Lanes / 2>(load<Half>(lanes) + load<Half>(lanes + Lanes / 2));
-  }
+template <class T, int... Lane>
+PACK_INLINE T sum_lanes(Vector<T, 2 * sizeof...(Lane)> v, std::integer_sequence<int, Lane...>) {
+  constexpr int half = sizeof...(Lane);
+  using Half = Vector<T, half>;
+  if constexpr (half == 1) return v[0] + v[1];
+  else return sum_lanes<T>(Half{v[Lane]...} + Half{v[half + Lane]...}, std::make_integer_sequence<int, half / 2>{});
 }
 
 template <class T>
@@ -103,18 +107,26 @@ PACK_INLINE Pack<T> clamp(const Pack<T>& x, T least, T most) {  // keeps NaN
   return {one(x.low), one(x.high)};
 }
 
-// 1/K! + r/(K+1)! + ..., as far as 1/Last!. `factorial` is (K-1)!.
-template <int K, int Last, class T>
-PACK_INLINE Pack<T> exp_series(const Pack<T>& r, double factorial) {
-  if constexpr (K == Last) return T(1 / (factorial * K));
-  else return exp_series<K + 1, Last>(r, factorial * K) * r + T(1 / (factorial * K));
+// The sum of coefficient(First + k Step) x^k for k < Count, as a tree: Horner's scheme is one long chain.
+template <double (*coefficient)(int), int Count, int First = 0, int Step = 1, class T>
+PACK_INLINE Pack<T> polynomial(const Pack<T>& x) {
+  if constexpr (Count == 1) {
+    constexpr T constant = T(coefficient(First));
+    return constant;
+  } else {
+    const Pack<T> even = polynomial<coefficient, (Count + 1) / 2, First, 2 * Step>(x * x);
+    return even + x * polynomial<coefficient, Count / 2, First + Step, 2 * Step>(x * x);
+  }
 }
+
+constexpr double exp_coefficient(int k) { return k < 0 ? 1 : exp_coefficient(k - 1) / (k + 2); }  // 1 / (k + 2)!
+constexpr double atanh_coefficient(int k) { return 2.0 / (2 * k + 3); }
 
 // e^r - 1 for r = x - n ln 2, which is at most ln 2 / 2 in size.
 template <class T>
 PACK_INLINE Pack<T> reduced_expm1(const Pack<T>& x, const Pack<T>& n) {
   const Pack<T> r = (x - n * Format<T>::kLn2High) - n * Format<T>::kLn2Low;
-  return r + r * r * exp_series<2, Format<T>::kDouble ? 13 : 7>(r, 1);
+  return r + r * r * polynomial<exp_coefficient, Format<T>::kDouble ? 12 : 6>(r);
 }
 
 template <class T>
@@ -132,13 +144,6 @@ PACK_INLINE Pack<T> expm1(const Pack<T>& x) {
   return (half_power * reduced_expm1(bounded, n) + (half_power - T(0.5))) * T(2);
 }
 
-// 2/K + 2z/(K+2) + ..., as far as 2/Last.
-template <int K, int Last, class T>
-PACK_INLINE Pack<T> atanh_series(const Pack<T>& z) {
-  if constexpr (K == Last) return T(2.0 / K);
-  else return atanh_series<K + 2, Last>(z) * z + T(2.0 / K);
-}
-
 // log(u) for a u that is not subnormal. Near 1 it uses `excess`, which is u - 1 before u was rounded.
 template <class T>
 PACK_INLINE Pack<T> normal_log(const Pack<T>& u, const Pack<T>& excess) {
@@ -149,7 +154,8 @@ PACK_INLINE Pack<T> normal_log(const Pack<T>& u, const Pack<T>& excess) {
   const P e = ((u >> F::kMantissa) | P(F::kUnit)) - (F::kUnit + F::kBias) + (large & P(1));
   const P f = where(e == P(0), excess, mantissa - (large & (mantissa * T(0.5))) - T(1));
   const P s = f / (f + T(2)), z = s * s;  // log(1 + f) = 2 atanh s, and 2s = f - sf
-  const P result = e * F::kLn2High + (f - (s * (f - z * atanh_series<3, F::kDouble ? 21 : 9>(z)) - e * F::kLn2Low));
+  const P tail = z * polynomial<atanh_coefficient, F::kDouble ? 10 : 4>(z);
+  const P result = e * F::kLn2High + (f - (s * (f - tail) - e * F::kLn2Low));
   const P special = where(u == P(0), P(-F::infinity()), u | (u < P(0)));  // all bits set is a NaN
   return where((P(0) < u) & (u < P(F::infinity())), result, special);
 }

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import geoattack as ga
@@ -76,6 +77,8 @@ def test_transforms_and_compilation():
     h, shift = torch.randn(2, 4, 5, dtype=torch.float64)
     for transform in (torch.func.jacrev, torch.func.jacfwd):
         assert_close(*(torch.vmap(transform(split))(h, shift) for split in (ga.radial_angular, textbook)))
+    traced = make_fx(ga.radial_angular)(torch.ones_like(h), torch.ones_like(h))
+    assert_close(traced(h, shift), textbook(h, shift))
     compiled = torch.compile(ga.radial_angular, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_close(compiled(h, shift), textbook(h, shift))
 

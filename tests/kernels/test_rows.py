@@ -3,6 +3,7 @@
 import ctypes
 import pkgutil
 import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 
 import geoattack as ga
 from geoattack.kernels.native_ops import rows as native_rows
+from geoattack.kernels.native_ops.library import instruction_set
 from geoattack.kernels.rows import formulas
 from geoattack.kernels.rows.call import call
 from geoattack.kernels.rows.formula import Row, Scalar, formula, formulas_in
@@ -32,10 +34,12 @@ both_dtypes = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 
 @pytest.fixture(scope="module", autouse=True)
 def _native_examples(tmp_path_factory):
-    """Compiles the examples, which the package's build leaves out, for the portable instruction set."""
+    """Compiles the examples, which the package's build leaves out, for the instruction set in use."""
     source = tmp_path_factory.mktemp("rows") / "examples.cpp"
     source.write_text(module_source(EXAMPLES))
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-DVECTOR_BYTES=16", f"-I{Path(__file__).parents[2] / 'csrc'}"]
+    flags = ["-std=c++17", "-O2", "-shared", "-fPIC", f"-I{offline.ROOT / 'csrc'}"]
+    size = {"baseline": 16, "avx2": 32, "avx512": 64}[instruction_set()]
+    flags += [f"-DVECTOR_BYTES={size}", *(["-march=native"] if size > 16 else [])]
     subprocess.run(["c++", *flags, source, "-o", source.with_suffix(".so")], check=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(native_rows, "_symbols", lambda: ctypes.CDLL(source.with_suffix(".so")))
@@ -70,7 +74,8 @@ def check(each, operands, wanted=None):
     with ga.backend("torch"):
         expected = IN_TORCH.get(each, partial(call, each))(*exact)
     cotangents = [torch.randn_like(y) for y in outputs]
-    gradients = torch.autograd.grad(outputs, [ours[i] for i in wanted], cotangents, materialize_grads=True)
+    loss = sum((y * g).sum() for y, g in zip(outputs, cotangents, strict=True))
+    gradients = torch.autograd.grad(loss, [ours[i] for i in wanted], materialize_grads=True)
     loss = sum((y * g.cpu()).sum() for y, g in zip(expected, cotangents, strict=True))
     expected_gradients = torch.autograd.grad(loss, [exact[i] for i in wanted], materialize_grads=True)
     for actual, reference in zip([*outputs, *gradients], [*expected, *expected_gradients], strict=True):
@@ -211,6 +216,13 @@ def test_a_formula_missing_from_the_build_is_an_error():
 
     with ga.backend("native"), pytest.raises(RuntimeError, match="another version of the formula radial_angular"):
         call(radial_angular, torch.ones(2), torch.ones(2))
+
+
+def test_generated_source_is_the_same_in_another_process_without_torch(tmp_path):
+    (tmp_path / "examples.py").write_text(Path(row_examples.__file__).read_text().replace("import torch", ""))
+    command = [sys.executable, "-S", "-m", "geoattack.kernels.rows.print_cpp", "examples", tmp_path / "examples.cpp"]
+    subprocess.run(command, cwd=offline.ROOT, env={"PYTHONPATH": str(tmp_path)}, check=True)
+    assert (tmp_path / "examples.cpp").read_text() == module_source(EXAMPLES)
 
 
 def test_mistakes_in_a_formula_are_refused():

@@ -57,12 +57,13 @@ def call(formula: Formula, *operands: Any) -> tuple[Tensor, ...]:
 
 
 def _is_transformed() -> bool:
-    """Whether a compiler, a tracer, torch.func or forward-mode autograd has to see the operations."""
+    """Whether a compiler, a tracer, a dispatch mode, torch.func or forward-mode autograd has to see the operations."""
     return (
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
     )
 
 

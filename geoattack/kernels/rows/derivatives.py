@@ -66,36 +66,52 @@ def gate_branches(outputs: Sequence[Value]) -> list[Value]:
     An untaken branch gets a zero gradient, and 0 × ∞ inside it is NaN. gate(condition, x) is x, but passes a gradient
     back only where the condition holds, so that NaN goes no further.
     """
-    values = ordered(outputs)
-    live = _live_cases(values, outputs)
-    conditions = [test for value in values if value.op == "where" for test in (value.args[0], ~value.args[0])]
+    live = _Liveness(outputs)
 
     def gated(user: Value, old: Value, new: Value) -> Value:
-        if old.op == "constant" or all(any(case <= other for case in live[user]) for other in live[old]):
-            return new
-        # Sorted, since the generated source must be the same in every process.
-        cases = sorted(sorted(map(conditions.index, case)) for case in live[user])
-        return apply("gate", reduce(or_, (reduce(and_, (conditions[i] for i in case)) for case in cases)), new)
+        only_with_user = all(any(case <= other for case in live.cases[user]) for other in live.cases[old])
+        return new if only_with_user or old.op == "constant" else apply("gate", live.condition(live.cases[user]), new)
 
     def rule(value: Value, args: list[Value]) -> Value:
-        if value.op not in _RULES or not live[value]:
+        if value.op not in _RULES or not live.cases[value]:
             return value
         return with_args(value, [gated(value, old, new) for old, new in zip(value.args, args, strict=True)])
 
     return rewrite(outputs, rule)
 
 
-def _live_cases(values: list[Value], outputs: Sequence[Value]) -> dict[Value, Cases]:
-    live: dict[Value, Cases] = defaultdict(set, dict.fromkeys(outputs, _ALWAYS))
-    for value in reversed(values):
-        if value.op not in _RULES:
-            continue
-        branches: list[tuple[Value, set[Value]]] = [(x, set()) for x in value.args]
-        if value.op == "where":
-            condition, a, b = value.args
-            branches = [(a, {condition}), (b, {~condition})]
-        for x, tests in branches:
-            # A condition on single elements says nothing about a scalar, which serves the whole row.
-            cases = {frozenset(t for t in case | tests if x.is_row or not t.is_row) for case in live[value]} | live[x]
-            live[x] = _ALWAYS if x.op == "input" else {case for case in cases if not any(c < case for c in cases)}
-    return live
+class _Liveness:
+    """The cases in which each value's gradient can be other than zero."""
+
+    def __init__(self, outputs: Sequence[Value]) -> None:
+        self.cases: dict[Value, Cases] = defaultdict(set, dict.fromkeys(outputs, _ALWAYS))
+        self._rank: dict[Value, int] = {}  # sets have no order, but the generated source must have one
+        for value in reversed(ordered(outputs)):
+            if value.op == "where":
+                test, a, b = value.args
+                self._reach(a, {case | {self._ranked(test)} for case in self.cases[value]})
+                self._reach(b, {case | {self._ranked(~test)} for case in self.cases[value]})
+            elif value.op in _RULES:
+                for x in value.args:
+                    self._reach(x, self.cases[value])
+
+    def condition(self, cases: Cases) -> Value:
+        return reduce(or_, (reduce(and_, case) for case in self._sorted(cases)))
+
+    def _reach(self, x: Value, cases: Cases) -> None:
+        cases = self.cases[x] | (cases if x.is_row else set(map(self._for_any_element, self._sorted(cases))))
+        self.cases[x] = _ALWAYS if x.op == "input" else {case for case in cases if not any(c < case for c in cases)}
+
+    def _for_any_element(self, case: list[Value]) -> frozenset[Value]:
+        """A scalar serves the whole row, so it is live if it is for one element."""
+        per_element = [test for test in case if test.is_row]
+        somewhere = [self._ranked(total(where(reduce(and_, per_element), 1, 0)) > 0)] if per_element else []
+        return frozenset([test for test in case if not test.is_row] + somewhere)
+
+    def _ranked(self, test: Value) -> Value:
+        self._rank.setdefault(test, len(self._rank))
+        return test
+
+    def _sorted(self, cases: Cases) -> list[list[Value]]:
+        rank = self._rank.__getitem__
+        return sorted((sorted(case, key=rank) for case in cases), key=lambda case: list(map(rank, case)))

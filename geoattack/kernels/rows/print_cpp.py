@@ -21,9 +21,12 @@ _FORMS = {
     "not": "~{}",
     "where": "where({}, {}, {})",
     "spread": "{}",
-    **{name: name + "({})" for name in ("abs", "sqrt", "exp", "expm1", "log", "log1p")},
+    "abs": "abs({})",
+    "sqrt": "sqrt({})",
 }
-_COSTLY = {"div", "sqrt", "exp", "expm1", "log", "log1p"}
+_COSTLY = ("div", "sqrt")
+# Each runs over the whole tile in a loop of its own. Inlined, they make chains too long for the processor to overlap.
+_MAPPED = ("exp", "expm1", "log", "log1p")
 
 
 def backward_variants(formula: Formula) -> list[tuple[int, ...]]:
@@ -34,7 +37,7 @@ def backward_variants(formula: Formula) -> list[tuple[int, ...]]:
 
 def kernel_source(formula: Formula, wanted: tuple[int, ...] | None) -> tuple[str, str]:
     """A kernel's exported symbol and its source. The symbol ends in a hash of the code, so a stale build lacks it."""
-    printer = _Printer(program(formula, wanted))
+    printer = _Printer(program(formula, wanted, _MAPPED))
     body = printer.struct(formula.float64)
     symbol = f"rows_{formula.name}_{sha256(body.encode()).hexdigest()[:16]}"
     return symbol, f"namespace {{\nstruct {symbol}_code {{\n{body}\n}};\n}}\nEXPORT_KERNEL({symbol}, {symbol}_code);\n"
@@ -58,12 +61,12 @@ class _Printer:
         self.output_slots = list(enumerate((x for x in program.outputs if not x.is_row), len(scalar_inputs)))
         self.slots = {x: i for i, x in enumerate(scalar_inputs)}
 
-        # A sweep recomputes cheap row values, and reads back the costly ones that an earlier sweep kept.
+        # A sweep recomputes cheap row values, and reads back the costly ones that an earlier stage kept.
         self.elements: list[list[Value]] = []
         self.first_sweep: dict[Value, int] = {}
         self.kept: dict[Value, int] = {}
-        for k, targets in enumerate(program.sweeps):
-            roots = [x if x.is_row else x.args[0] for x in targets]
+        for k, (targets, mapped) in enumerate(zip(program.sweeps, program.mapped, strict=True)):
+            roots = [x if x.is_row else x.args[0] for x in targets] + [x.args[0] for x in mapped if x.is_row]
             values = ordered(roots, lambda x: x.is_row and x not in self.first_sweep)
             self.elements.append(values)
             for x in values:
@@ -71,8 +74,9 @@ class _Printer:
                     self.kept.setdefault(x, len(self.kept))
                 elif x.is_row and x.op in _COSTLY:
                     self.first_sweep[x] = k
+            self.first_sweep |= {x: k for x in mapped if x.is_row}
 
-        handed_on = [x for values in [*program.sweeps, *self.elements] for x in values]
+        handed_on = [x for values in [*program.sweeps, *program.mapped, *self.elements] for x in values]
         handed_on += [x for values in program.scalars for user in values for x in user.args if x not in values]
         for x in handed_on:
             if not x.is_row and x.op != "constant":
@@ -88,17 +92,21 @@ class _Printer:
         for k, (scalars, targets) in enumerate(zip(self.program.scalars, self.program.sweeps, strict=True)):
             last = k == len(self.program.sweeps) - 1
             results = [(slot, x) for slot, x in self.output_slots if x in scalars or (last and self._is_given(x))]
+            results += [(self.slots[x], x.args[0]) for x in self.program.mapped[k] if not x.is_row]
             if scalars or results:
                 lines += self._scalar_section(k, scalars, results)
                 calls.append(f"scalars{k}<typename Sweep::Number>(tile);")
-            if targets:
+            if self.elements[k]:
                 lines += self._sweep_section(k, targets)
                 calls.append(f"sweep{k}<Sweep>(tile);")
+            for x in self.program.mapped[k]:
+                place = f"kept, {self.kept[x]}, tile.width" if x.is_row else f"slots, {self.slots[x]}, 1"
+                calls.append(f"map<typename Sweep::Number, {x.op}>(tile, tile.{place});")
         return "\n".join([*lines, "template <class Sweep> static void run(const Tile& tile) {", *calls, "}"])
 
     @staticmethod
     def _is_given(x: Value) -> bool:
-        return x.op in ("input", "constant", "total")
+        return x.op in ("input", "constant", "total", *_MAPPED)
 
     def _define(self, x: Value, expression: str = "") -> str:
         return f"  const P {self.names[x]} = {expression or _FORMS[x.op].format(*map(self.names.get, x.args))};"
@@ -142,6 +150,10 @@ class _Printer:
                 before.append(f"  P {self.names[x]}(0);")
                 body.append(f"  rows.add({self.names[x]}, j, {self.names[x.args[0]]});")
                 after.append(f"  rows.set_total({self.slots[x]}, {self.names[x]});")
+        for x in self.program.mapped[k]:
+            if x.is_row:
+                before.append(f"  const auto {self.names[x]}_at = rows.kept({self.kept[x]});")
+                body.append(f"  rows.write({self.names[x]}_at, j, {self.names[x.args[0]]});")
         for stream, x in self.output_streams:
             if x in targets:
                 before.append(f"  const auto out{stream} = rows.stream({stream});")

@@ -1,6 +1,6 @@
 """What one kernel computes, in the few operations that C++ and Triton provide, split into sweeps along the row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from geoattack.kernels.rows.derivatives import gradients
@@ -16,33 +16,36 @@ class Program:
     # Stage k works out scalars[k], then sweeps along the row for sweeps[k]: totals, and at last the output rows.
     scalars: list[list[Value]]
     sweeps: list[list[Value]]
+    mapped: list[list[Value]]  # then applies these functions, each in a pass of its own
 
 
-def program(formula: Formula, wanted: tuple[int, ...] | None) -> Program:
+def program(formula: Formula, wanted: tuple[int, ...] | None, mapped_ops: Collection[str] = ()) -> Program:
     """The forward kernel if `wanted` is None, otherwise the backward one for the inputs at those positions.
 
     The backward kernel reads the inputs and then the outputs' gradients, and recomputes all else.
     """
-    if wanted is None:
-        return _schedule(formula.input_kinds, formula.output_kinds, formula.outputs)
-    kinds = formula.input_kinds + formula.output_kinds
-    operands = group(formula.input_kinds, formula.inputs)
-    cotangents = variables(kinds)[len(formula.inputs) :]
-    outputs = gradients(formula.outputs, cotangents, [part for i in wanted for part in operands[i]])
-    return _schedule(kinds, tuple(kinds[i] for i in wanted), outputs)
-
-
-def _schedule(input_kinds: tuple[str, ...], output_kinds: tuple[str, ...], outputs: list[Value]) -> Program:
+    input_kinds, output_kinds, outputs = formula.input_kinds, formula.output_kinds, formula.outputs
+    if wanted is not None:
+        operands = group(input_kinds, formula.inputs)
+        input_kinds, output_kinds = input_kinds + output_kinds, tuple(input_kinds[i] for i in wanted)
+        cotangents = variables(input_kinds)[len(formula.inputs) :]
+        outputs = gradients(outputs, cotangents, [part for i in wanted for part in operands[i]])
     outputs = rewrite(outputs, _lower)
-    stage: dict[Value, int] = {}
+
+    stage: dict[Value, int] = {}  # the first that can use each value
     for value in ordered(outputs):
-        stage[value] = max((stage[x] for x in value.args), default=0) + (value.op == "total")
-    stages = range(max(stage.values()) + 1)
-    scalars = [[x for x in stage if stage[x] == k and x.args and not x.is_row and x.op != "total"] for k in stages]
-    sweeps = [[x for x in stage if stage[x] == k + 1 and x.op == "total"] for k in stages]
+        stage[value] = max((stage[x] for x in value.args), default=0) + (value.op in ("total", *mapped_ops))
+    scalars, sweeps, mapped = ([list[Value]() for _ in range(max(stage.values()) + 1)] for _ in range(3))
+    for value, k in stage.items():
+        if value.op == "total":
+            sweeps[k - 1].append(value)
+        elif value.op in mapped_ops:
+            mapped[k - 1].append(value)
+        elif value.args and not value.is_row:
+            scalars[k].append(value)
     rows = [x for x in outputs if x.is_row]
     sweeps[max((stage[x] for x in rows), default=0)] += rows
-    return Program(input_kinds, output_kinds, outputs, scalars, sweeps)
+    return Program(input_kinds, output_kinds, outputs, scalars, sweeps, mapped)
 
 
 def _odd(x: Value, magnitude: Value) -> Value:

@@ -40,7 +40,7 @@ def launch(
     compute = torch.float64 if formula.float64 else last.dtype
     rows, columns = block_shape(layout.width, strided)
     programs = -(-layout.count // rows)
-    arguments = [_bits(x) if mode == Mode.NUMBER else x for x, mode in zip(operands, modes, strict=True)]
+    arguments: list[Any] = [_bits(x) if mode == Mode.NUMBER else x for x, mode in zip(operands, modes, strict=True)]
     summed = [i for i in range(len(formula.input_kinds), len(modes)) if modes[i] == Mode.SHARED]
     for i in summed:
         arguments[i] = last.new_empty((programs, *operands[i].shape), dtype=compute)

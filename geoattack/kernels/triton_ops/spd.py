@@ -3,7 +3,6 @@
 A program holds M matrices of order n, padded with zeros to (M, N, N).
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -73,11 +72,11 @@ def _run(kernel: triton.KernelInterface, matrices: Tensor, *others: Tensor | flo
     most_for_one_warp = 16 if kernel in (_compose, _compose_backward) else 32
     warps = 1 if per_warp and padded <= most_for_one_warp else padded // 8
     count = samples_per_program(batch, padded * padded, on_gpu=max(1, per_warp))
-    inputs = [t.contiguous() if isinstance(t, Tensor) else t for t in (matrices, *others)]
+    inputs = [t.contiguous() if isinstance(t, Tensor) else t for t in others]
     # Both columns of a pair must get the same sums, bit for bit. In one warp they run the same instructions; across
     # warps they do not, and the compiler might fuse those differently. Without maxnreg it spills to raise occupancy.
     options = {"num_warps": warps, "enable_fp_fusion": warps == 1, "maxnreg": 255}
-    launch(kernel, triton.cdiv(batch, count), *inputs, batch, n=n, N=padded, M=count, **options)
+    launch(kernel, triton.cdiv(batch, count), matrices.contiguous(), *inputs, batch, n=n, N=padded, M=count, **options)
 
 
 @triton.jit

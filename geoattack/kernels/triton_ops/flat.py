@@ -8,6 +8,7 @@ from geoattack.kernels.triton_ops.arithmetic import add, binade, divide, larger,
 from geoattack.kernels.triton_ops.launch import launch, samples_per_program
 
 TILE = 2048
+OPTIONS = {"num_warps": 8, "maxnreg": 255}  # without maxnreg the assembler spills to raise occupancy
 
 
 def linf_step(x: Tensor, gradient: Tensor, size: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
@@ -15,7 +16,7 @@ def linf_step(x: Tensor, gradient: Tensor, size: Tensor, lower: Tensor, upper: T
     rows, columns = _tile(x)
     programs = triton.cdiv(len(x), rows) * triton.cdiv(x.shape[1], columns)
     inputs = [tensor.contiguous() for tensor in (x, gradient, size, lower, upper)]
-    launch(_linf_step, programs, out, *inputs, *x.shape, ROWS=rows, COLUMNS=columns, num_warps=8)
+    launch(_linf_step, programs, out, *inputs, *x.shape, ROWS=rows, COLUMNS=columns, **OPTIONS)
     return out
 
 
@@ -25,7 +26,7 @@ def l2_step(
     out = x.new_empty(x.shape)
     rows, columns = _tile(x)
     inputs = [*(tensor.contiguous() for tensor in (x, gradient, size, center, radius)), float(low), float(high)]
-    launch(_l2_step, triton.cdiv(len(x), rows), out, *inputs, *x.shape, ROWS=rows, COLUMNS=columns, num_warps=8)
+    launch(_l2_step, triton.cdiv(len(x), rows), out, *inputs, *x.shape, ROWS=rows, COLUMNS=columns, **OPTIONS)
     return out
 
 

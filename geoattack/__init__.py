@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from geoattack import data as data
     from geoattack import models as models
     from geoattack.attacks.named import agsm as agsm
     from geoattack.attacks.named import fgsm as fgsm
@@ -14,14 +15,16 @@ if TYPE_CHECKING:
     from geoattack.geometry import spd as spd
     from geoattack.geometry.radial import radial_angular as radial_angular
     from geoattack.kernels.dispatch import backend as backend
+    from geoattack.training import train as train
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that the build, which generates C++ from our formulas, needs no torch.
-_MODULES = {"models": "models", "spd": "geometry.spd"}
+_MODULES = {"data": "data", "models": "models", "spd": "geometry.spd"}
 _MEMBERS = {
     **dict.fromkeys(["agsm", "fgsm", "pagd", "pgd", "rpgd", "spd_rpgd_attack"], "attacks.named"),
     "radial_angular": "geometry.radial",
+    "train": "training",
     "backend": "kernels.dispatch",
 }
 __all__ = sorted([*_MODULES, *_MEMBERS])

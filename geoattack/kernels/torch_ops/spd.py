@@ -48,7 +48,7 @@ def compose_backward(vectors: Tensor, values: Tensor, mapped: Tensor, slopes: Te
         return (v[:, :, None] - v[:, None, :]).abs() <= CLOSE * (v.abs()[:, :, None] + v.abs()[:, None, :])
 
     gaps = values[:, :, None] - values[:, None, :]
-    quotients = (mapped[:, :, None] - mapped[:, None, :]) / gaps
+    quotients = (mapped[:, :, None] - mapped[:, None, :]) / torch.where(gaps == 0, 1, gaps)
     mean_slopes = (slopes[:, :, None] + slopes[:, None, :]) / 2
     divided = torch.where((gaps == 0) | (close(mapped) & close(slopes)), mean_slopes, quotients)
     return vectors @ (divided.to(vectors.dtype) * (vectors.mT @ _symmetric(gradient) @ vectors)) @ vectors.mT

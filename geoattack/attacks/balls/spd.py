@@ -1,0 +1,137 @@
+"""The affine-invariant and Frobenius balls of covariance matrices.
+
+Input is (batch, ..., n, n). Each matrix has its own ball, and a sample's distance is the largest of its matrices'.
+A rank-deficient matrix moves within its own range.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from geoattack.attacks.balls.base import Ball, State
+from geoattack.attacks.per_sample import as_rows, refuse
+from geoattack.geometry.factor import channel_scales, factorise
+from geoattack.geometry.spd import symmetric, tolerance
+from geoattack.geometry.spectral import Spectral, apply_spectral, eigenvalues
+from geoattack.kernels.dispatch import select
+
+_FLOAT32_REACH = 8  # at a greater distance, the whitened point's condition number outgrows float32
+_LONGEST_STEP = 20  # and at this one, float64
+
+
+class SPDBall(Ball):
+    def __init__(self, x: Tensor) -> None:
+        super().__init__(x)
+        if x.ndim < 3 or x.shape[-1] != x.shape[-2]:
+            raise ValueError(f"x must be a batch of square matrices (batch, ..., n, n), not shape {tuple(x.shape)}")
+        exact = _matrices(x.double())
+        scales = channel_scales(exact)
+        skew = (exact - exact.mT) / scales[:, :, None] / scales[:, None, :]
+        refuse(skew.view(x.shape) > tolerance(x.dtype), "is not symmetric")
+        self.center = symmetric(exact).view(x.shape)
+        factor = factorise(_matrices(self.center))
+        self.live, self.spectrum = factor.live.view(x.shape[:-1]), factor.spectrum.view(x.shape[:-1])
+        refuse(self.spectrum < -tolerance(x.dtype), "is indefinite: a covariance has no negative eigenvalue")
+        self.rows, self.whiten = factor.rows.reshape(x.shape), factor.whiten.reshape(x.shape)
+        self.deficient = not self.live.all()
+
+    def _relative_eigenvalues(self, point: Tensor) -> Tensor:
+        """Those of center⁻¹·point within the centre's range, less one: (batch, ..., n)."""
+        change = self.whiten @ (point.double() - self.center) @ self.whiten.mT
+        return eigenvalues(_matrices(change)).view(self.live.shape)
+
+    def _per_matrix(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        return values.to(dtype)[:, None].expand(-1, self.x.shape[1:-2].numel()).flatten()
+
+    def _round(self, point: Tensor) -> Tensor:
+        return symmetric(point).to(self.x.dtype)
+
+
+class AffineInvariantBall(SPDBall):
+    """The state is (point, root), with point = center + rowsᵀ·(rootᵀ·root − I)·rows.
+
+    rootᵀ·root is well conditioned whatever the data's unit or condition number, so float32 is enough for the steps.
+    """
+
+    def __init__(self, x: Tensor, reach: float) -> None:
+        super().__init__(x)
+        if reach > _FLOAT32_REACH:
+            self.dtype = torch.float64
+        self.factor = self.rows.to(self.dtype).contiguous()
+        self.residue = symmetric(self.center - self.rows.mT @ self.rows).to(self.dtype) if self.deficient else None
+
+    def origin(self) -> State:
+        identity = torch.eye(self.x.shape[-1], dtype=self.dtype, device=self.x.device)
+        return self.x.to(self.dtype), identity.expand(self.x.shape)
+
+    def advance(self, state: State, gradient: Tensor, size: Tensor, radius: Tensor | None) -> State:
+        root, point = select("spd", self.x, self.x.shape[-1]).rpgd_step(
+            _matrices(state[1]),
+            _matrices(self.factor),
+            _matrices(gradient.to(self.dtype)),
+            self._per_matrix(size.clamp(max=_LONGEST_STEP), self.dtype),
+            self._per_matrix(torch.full_like(size, math.inf) if radius is None else radius, self.dtype),
+        )
+        point = point.view(self.x.shape)
+        return point if self.residue is None else point + self.residue, root.reshape(self.x.shape)
+
+    def distance(self, point: Tensor) -> Tensor:
+        return as_rows(self._relative_eigenvalues(point).log1p().norm(dim=-1)).amax(1)
+
+    def random_gradient(self, generator: torch.Generator) -> Tensor:
+        return (self.whiten.mT @ super().random_gradient(generator).double() @ self.whiten).to(self.dtype)
+
+    def _exact(self, state: State) -> Tensor:
+        root = state[1].double()
+        change = root.mT @ root
+        change.diagonal(dim1=-2, dim2=-1).sub_(1)
+        return self.center + self.rows.mT @ change @ self.rows
+
+    def _limit(self, radius: Tensor) -> Tensor:
+        if not self.deficient:
+            return radius
+        # Rounding leaks out of the range, so the distance depends a little on the basis that measures it.
+        leak = torch.finfo(self.x.dtype).eps * as_rows(self.spectrum.where(self.live, 1)).amin(1).rsqrt()
+        margin = (2 * leak + 1e-6 * radius).minimum(radius / 2)
+        return radius - margin * ~as_rows(self.live).all(1)
+
+
+class FrobeniusBall(SPDBall):
+    """The Euclidean baseline: a straight step, the Frobenius ball, and eigenvalues clamped to stay positive.
+
+    The clamp projects on a convex set that holds the centre, so it cannot leave the ball. The state is float64, since
+    the floor lies near the rounding of float32.
+    """
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__(x)
+        self.dtype = torch.float64
+        basis = torch.linalg.qr(self.rows.flip(-2).mT).Q * self.live.flip(-1)[..., None, :]  # live columns first
+        self.range = basis @ basis.mT
+        self.scale = self.center.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
+        # Null directions are lifted clear of the clamp while it acts.
+        identity = torch.eye(x.shape[-1], dtype=self.dtype, device=x.device)
+        self.lift = self.scale * (identity - self.range)
+        smallest = eigenvalues(_matrices(self.center + self.lift))[:, :1].view(self.scale.shape)
+        self.floor = smallest.minimum(1e-6 * self.scale).clamp(min=0)
+
+    def advance(self, state: State, gradient: Tensor, size: Tensor, radius: Tensor | None) -> State:
+        gradient = symmetric(gradient.double())
+        if self.deficient:
+            gradient = self.range @ gradient @ self.range
+        x, gradient, center = (as_rows(_matrices(m)) for m in (state[0], gradient, self.center))
+        reach = torch.full_like(size, math.inf) if radius is None else radius
+        size, reach = self._per_matrix(size, x.dtype), self._per_matrix(reach, x.dtype)
+        moved = select("flat", x).l2_step(x, gradient, size, center, reach, -math.inf, math.inf).view(self.x.shape)
+        floor = self.floor.reshape(-1, 1)
+        shortfall = Spectral(lambda values: (floor - values).clamp(min=0), lambda values: -(values < floor).double())
+        return (moved + apply_spectral(_matrices(moved + self.lift), shortfall).view(self.x.shape),)
+
+    def distance(self, point: Tensor) -> Tensor:
+        length = torch.linalg.matrix_norm(point.double() - self.x.double())
+        return as_rows(length.where(self._relative_eigenvalues(point)[..., 0] > -1, torch.inf)).amax(1)
+
+
+def _matrices(x: Tensor) -> Tensor:
+    return x.flatten(0, -3)

@@ -1,0 +1,60 @@
+"""Turns what users pass as data, labels and budgets into tensors, or says what is wrong with it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from geoattack.attacks.per_sample import peak, refuse
+
+
+def as_tensor(data: Any) -> Tensor:
+    """A detached tensor that autograd may use. It may share the caller's memory, so nothing may write to it."""
+    if isinstance(data, Tensor):
+        return data.detach().clone() if data.is_inference() else data.detach()
+    array = np.asarray(data)
+    if array.dtype.kind not in "fiub":
+        raise ValueError(f"expected real numbers, not data of type {array.dtype}")
+    # torch takes neither negative strides, foreign byte order nor read-only memory.
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def as_samples(x: Any) -> Tensor:
+    samples = as_tensor(x)
+    if not samples.is_floating_point():
+        raise ValueError(f"x must be floating point, not {samples.dtype}; divide 8-bit images by 255")
+    if samples.ndim < 1 or 0 in samples.shape[1:]:
+        raise ValueError(f"x must be a batch of samples (batch, ...), not shape {tuple(samples.shape)}")
+    if len(samples):
+        refuse(~peak(samples).isfinite(), "is not finite: it holds NaN or infinity")
+    return samples
+
+
+def as_labels(y: Any, x: Tensor) -> Tensor:
+    labels = as_tensor(y).to(x.device)
+    if labels.shape not in ((len(x),), (len(x), 1)):
+        raise ValueError(f"y must hold one label for each of the {len(x)} samples, not shape {tuple(labels.shape)}")
+    if labels.is_floating_point():
+        refuse(labels.frac() != 0, "has a label that is not an integer")
+    return labels.flatten().long()
+
+
+def as_lengths(name: str, lengths: Any, x: Tensor) -> Tensor:
+    """A budget or step size, given once or for each sample, as float64 (batch,)."""
+    values = as_tensor(lengths).double()
+    if values.shape not in ((), (1,), (len(x),)):
+        raise ValueError(f"{name} must be one number, or one for each of the {len(x)} samples, not {lengths}")
+    if not (values.isfinite() & (values >= 0)).all():
+        raise ValueError(f"{name} must be finite and zero or more, not {lengths}")
+    return values.to(x.device).expand(len(x))
+
+
+def require_choice(name: str, value: object, choices: Any) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def require_count(name: str, value: object, least: int = 0) -> None:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")

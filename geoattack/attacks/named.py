@@ -1,0 +1,207 @@
+"""The published attacks.
+
+Each takes a model (any callable that returns logits, or a fitted skorch classifier), a batch `x`, and labels `y` (None:
+the model's own predictions), and returns the adversarial batch as a tensor with x's shape, dtype and device. `eps`
+and `step_size` are one number, or one for each sample. All share the keyword options of `Options`.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict, Unpack
+
+from torch import Tensor, nn
+
+from geoattack.attacks.balls import NORMS, BoundsOption, make_ball
+from geoattack.attacks.directions import Angular, Direction, steepest
+from geoattack.attacks.inputs import as_labels, as_lengths, as_tensor, require_choice, require_count
+from geoattack.attacks.loop import Best, Problem, finish_best, search
+from geoattack.attacks.objectives import Criterion, CrossEntropy, Objective, require_logits
+from geoattack.attacks.readouts import LogProbabilities
+from geoattack.attacks.schedules import Fixed
+from geoattack.attacks.victim import Model, borrow
+
+Keep = Literal["best", "last"]
+
+
+class Options(TypedDict, total=False):
+    norm: str
+    """The ball: "linf" (the default, but for `rpgd`), "l2", "airm" or "frobenius"."""
+    bounds: BoundsOption
+    """The range of valid input: (0, 1) by default for "linf" and "l2". None for data that are not images."""
+    targeted: bool
+    """If true, `y` holds the classes that the model should be made to predict."""
+    seed: int
+    """Seeds the random start, and a model that draws random numbers. The default is 0."""
+
+
+def fgsm(model: Any, x: Any, y: Any = None, eps: Any = 8 / 255, **options: Unpack[Options]) -> Tensor:
+    """One step of length `eps` up the cross-entropy (Goodfellow et al., 2015)."""
+    return _attack(model, x, y, eps, steepest, steps=1, step_size=eps, keep="last", **options)
+
+
+def pgd(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    eps: Any = 8 / 255,
+    steps: int = 20,
+    step_size: Any = None,
+    *,
+    random_start: bool = True,
+    keep: Keep = "best",
+    **options: Unpack[Options],
+) -> Tensor:
+    """Projected gradient descent (Madry et al., 2018), by default with steps of eps/4.
+
+    keep="best" returns each sample's best iterate, a fooling one first; keep="last" gives the paper's result.
+    """
+    return _attack(model, x, y, eps, steepest, steps, step_size, keep, random_start, **options)
+
+
+def agsm(
+    model: Any, x: Any, y: Any = None, eps: Any = 8 / 255, *, features: Model | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """The angular gradient sign method (arXiv:2511.12985): one step that turns the representation about the origin.
+
+    `features` maps x to that representation; by default it is the model's output.
+    """
+    return _attack(model, x, y, eps, Angular(features, probe=True), steps=1, step_size=eps, keep="last", **options)
+
+
+def pagd(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    eps: Any = 8 / 255,
+    steps: int = 20,
+    step_size: Any = None,
+    *,
+    shift: Literal["probe", "previous"] = "probe",
+    features: Model | None = None,
+    random_start: bool | None = None,
+    keep: Keep = "best",
+    **options: Unpack[Options],
+) -> Tensor:
+    """Projected angular gradient descent (arXiv:2511.12985), by default with steps of eps/4.
+
+    shift="probe" is the authors' code: a random start, then a whole AGSM step each time. shift="previous" is the
+    paper's Algorithm 2, which reuses the last step's shift at half the cost, and starts from x.
+    """
+    require_choice("shift", shift, ("probe", "previous"))
+    probe = shift == "probe"
+    random_start = probe if random_start is None else random_start
+    return _attack(model, x, y, eps, Angular(features, probe), steps, step_size, keep, random_start, **options)
+
+
+def rpgd(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    eps: Any = 0.5,
+    steps: int = 50,
+    step_size: Any = None,
+    *,
+    random_start: bool = False,
+    keep: Keep = "best",
+    **options: Unpack[Options],
+) -> Tensor:
+    """Riemannian PGD on SPD matrices (Timoz, de Surrel and Yger, 2026); norm="frobenius" is their Euclidean baseline.
+
+    Steps are eps/5 by default: the paper's 0.1 at its budget of 0.5, and enough to cross a ball of any other size.
+    """
+    options.setdefault("norm", "airm")
+    return _attack(model, x, y, eps, steepest, steps, step_size, keep, random_start, steps_per_eps=5, **options)
+
+
+def spd_rpgd_attack(
+    model: Any,
+    x: Any,
+    y: Any,
+    eps: float,
+    criterion: Callable[[Tensor, Tensor], Tensor],
+    n_iterations: int = 100,
+    step_size: float = 0.01,
+) -> Tensor:
+    """`rpgd` with the signature of SPD Learn's function of this name.
+
+    Unlike that one, it attacks in eval mode and returns each sample's best iterate.
+    """
+    plain = (
+        type(criterion) is nn.CrossEntropyLoss
+        and criterion.weight is None
+        and not criterion.label_smoothing
+        and (y is None or as_tensor(y).shape[1:] in ((), (1,)))
+    )
+    custom = None if plain or criterion is nn.functional.cross_entropy else criterion
+    return _attack(model, x, y, eps, steepest, n_iterations, step_size, "best", norm="airm", criterion=custom)
+
+
+ATTACKS: dict[str, Callable[..., Tensor]] = {"fgsm": fgsm, "pgd": pgd, "agsm": agsm, "pagd": pagd, "rpgd": rpgd}
+
+
+def _attack(
+    model: Any,
+    x: Any,
+    y: Any,
+    eps: Any,
+    direction: Direction,
+    steps: int,
+    step_size: Any,
+    keep: Keep,
+    random_start: bool = False,
+    *,
+    steps_per_eps: int = 4,
+    criterion: Callable[[Tensor, Tensor], Tensor] | None = None,
+    norm: str = "linf",
+    bounds: BoundsOption = "auto",
+    targeted: bool = False,
+    seed: int = 0,
+) -> Tensor:
+    require_choice("keep", keep, ("best", "last"))
+    require_choice("norm", norm, NORMS)
+    require_count("the number of steps", steps)
+    if targeted and y is None:
+        raise ValueError("a targeted attack needs y, the classes to aim at")
+    with borrow(model, x, seed) as victim:
+        x = victim.x
+        radius = as_lengths("eps", eps, x)
+        size = radius / steps_per_eps if step_size is None else as_lengths("step_size", step_size, x)
+        objective = _objective(y, x, targeted, criterion)
+        if not len(x):
+            return victim.hand_back(x.clone())
+
+        ball = make_ball(norm, x, bounds, reach=(radius + size).max().item())
+        problem = Problem(victim, ball, objective, LogProbabilities() if victim.from_skorch and not criterion else None)
+        steps = steps if radius.any() else 0
+        if not steps or (y is None and random_start):
+            problem.observe(ball.origin())  # checks the labels, or takes them from the clean input
+        start = ball.random_start(radius, victim.generator) if random_start else ball.origin()
+        best = Best(victim.coupled)
+        last = search(problem, start, direction, Fixed(size, radius), steps, best)
+        result = ball.finish(last, radius) if keep == "last" else finish_best(problem, best, last, radius)
+        if stalled := int((problem.stalled & (radius > 0)).sum()):
+            warnings.warn(
+                f"{stalled} of {len(x)} samples had a zero or NaN gradient, so the attack could not follow it. "
+                "If they stay correct, that does not show that the model is robust",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return victim.hand_back(result)
+
+
+def _objective(
+    y: Any, x: Tensor, targeted: bool, criterion: Callable[[Tensor, Tensor], Tensor] | None
+) -> Objective | Callable[[Tensor], Objective]:
+    def aim(labels: Tensor) -> Objective:
+        return CrossEntropy(labels, targeted) if criterion is None else Criterion(criterion, labels)
+
+    def aim_at_predictions(output: Tensor) -> Objective:
+        require_logits(output)
+        return aim(output.argmax(1))
+
+    if y is None:
+        return aim_at_predictions
+    targets = as_tensor(y)
+    if criterion is not None and targets.is_floating_point() and targets.shape[:1] == x.shape[:1]:
+        return aim(targets.to(x.device))
+    return aim(as_labels(targets, x))

@@ -1,0 +1,115 @@
+"""Objectives: what counts as damage, for each sample."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from geoattack.attacks.per_sample import PerSample, refuse
+
+
+class Objective(PerSample, ABC):
+    @abstractmethod
+    def loss(self, output: Tensor) -> Tensor:
+        """(batch,), differentiable, and higher where the attack does better. It ranks a sample's iterates."""
+
+    @abstractmethod
+    def fooled(self, output: Tensor) -> Tensor:
+        """(batch,) bool."""
+
+    @abstractmethod
+    def check(self, output: Tensor) -> None:
+        """Raise if the model's output does not suit this objective."""
+
+    def total(self, output: Tensor, loss: Tensor, coupled: bool) -> Tensor:
+        """The number to differentiate. If samples are `coupled`, their weights in it matter, and it ranks batches."""
+        return loss.sum()
+
+
+class Classification(Objective):
+    """Make the prediction differ from the label or, if `targeted`, equal it."""
+
+    def __init__(self, labels: Tensor, targeted: bool = False) -> None:
+        self.labels, self.targeted = labels, targeted
+
+    def check(self, output: Tensor) -> None:
+        require_logits(output)
+        classes = output.shape[1]
+        refuse(
+            (self.labels < 0) | (self.labels >= classes),
+            f"has a label out of range: the model has {classes} classes, so labels run from 0 to {classes - 1}",
+        )
+
+    def fooled(self, output: Tensor) -> Tensor:
+        return ((output.argmax(1) == self.labels) == self.targeted) & ~output.isnan().any(1)
+
+    def _lead(self, output: Tensor, pool: Callable[[Tensor, int], Tensor]) -> Tensor:
+        """How far the other classes, pooled, are ahead of the label; reversed if targeted."""
+        labels = self.labels[:, None]
+        lead = pool(output.scatter(1, labels, -torch.inf), 1) - output.gather(1, labels)[:, 0]
+        return -lead if self.targeted else lead
+
+
+class CrossEntropy(Classification):
+    """Cross-entropy is softplus(s), with s = logsumexp(other logits) − own logit.
+
+    s ranks iterates alike, and its gradient has the same direction, but it does not vanish on a confident model.
+    """
+
+    def loss(self, output: Tensor) -> Tensor:
+        return self._lead(output, torch.logsumexp)
+
+    def total(self, output: Tensor, loss: Tensor, coupled: bool) -> Tensor:
+        if not coupled:
+            return loss.sum()
+        # The logarithm of the summed cross-entropy: its gradient is the sum's own, scaled by one factor.
+        sign = -1 if self.targeted else 1
+        lead = sign * loss.double()
+        return sign * torch.where(lead < -30, lead, functional.softplus(lead.clamp(min=-30)).log()).logsumexp(0)
+
+
+class Margin(Classification):
+    """The best other logit less the label's own."""
+
+    def loss(self, output: Tensor) -> Tensor:
+        return self._lead(output, torch.amax)
+
+
+class Criterion(Objective):
+    """The user's criterion gives the gradient. The margin picks the iterate, where the targets are classes."""
+
+    def __init__(self, criterion: Callable[[Tensor, Tensor], Tensor], targets: Tensor) -> None:
+        self.criterion, self.targets = criterion, targets
+
+    def check(self, output: Tensor) -> None:
+        if margin := self._margin(output):
+            margin.check(output)
+
+    def loss(self, output: Tensor) -> Tensor:
+        margin = self._margin(output)
+        return margin.loss(output) if margin else output.new_zeros(len(output))  # a tie goes to the later iterate
+
+    def fooled(self, output: Tensor) -> Tensor:
+        margin = self._margin(output)
+        return margin.fooled(output) if margin else output.new_zeros(len(output), dtype=torch.bool)
+
+    def total(self, output: Tensor, loss: Tensor, coupled: bool) -> Tensor:
+        return self.criterion(output, self.targets).sum()
+
+    def _margin(self, output: Tensor) -> Margin | None:
+        if output.ndim != 2 or output.shape[1] < 2:
+            return None
+        if self.targets.ndim == 1:
+            return Margin(self.targets.long())
+        shares = self.targets.shape == output.shape and isinstance(self.criterion, torch.nn.CrossEntropyLoss)
+        return Margin(self.targets.argmax(1)) if shares else None
+
+
+def require_logits(output: Tensor) -> None:
+    if output.ndim != 2 or output.shape[1] < 2:
+        raise ValueError(
+            f"the model must return logits (batch, classes) for two or more classes, not shape {tuple(output.shape)}. "
+            "For a single logit z of shape (batch, 1), return torch.cat([torch.zeros_like(z), z], 1)"
+        )

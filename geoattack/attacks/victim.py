@@ -1,0 +1,233 @@
+"""The model under attack: borrowed in eval mode, run on our eigensolver, and handed back as it was."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
+
+from geoattack.attacks.inputs import as_samples
+from geoattack.attacks.per_sample import peak
+from geoattack.geometry import spd
+from geoattack.kernels.precision import working_dtype
+
+Model = Callable[[Tensor], Any]
+
+
+@contextmanager
+def borrow(model: Any, x: Any, seed: int) -> Iterator["Victim"]:
+    """Attack inside this block: gradients are on, autocast is left to the model, and the random state is private."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        yield Victim(model, as_samples(x), seed, stack)
+
+
+class Victim:
+    """Calls the model on points like `x`, the samples on the device where the attack keeps its state.
+
+    A model may spare itself the probe for coupled samples with a boolean attribute `samples_interact`.
+    """
+
+    def __init__(self, model: Any, x: Tensor, seed: int, stack: ExitStack) -> None:
+        self._stack, self._adopted, self._redirects = stack, set[nn.Module](), dict[int, bool]()
+        self.model, self._wrapper = _unwrap(model)
+        self.forward_passes = self.backward_passes = 0  # in samples
+
+        owner = getattr(self.model, "__self__", self.model)
+        weight = None
+        if isinstance(owner, nn.Module):
+            self._adopt(owner)
+            weight = next((p for p in owner.parameters() if p.is_floating_point()), None)
+        self._home, self._device = x.device, x.device if weight is None else weight.device
+        self._weight_dtype, self._input_dtype = x.dtype if weight is None else weight.dtype, x.dtype
+        # Apple's GPUs have no float64, in which points are measured.
+        self.x = x.to("cpu" if self._device.type == "mps" else self._device)
+
+        kind = self._device.type
+        self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        if self._autocast is not None:
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        stack.enter_context(parametrize.cached())  # the weights do not change, so neither do their parametrisations
+        stack.enter_context(torch.random.fork_rng([self._device] if kind == "cuda" else []))
+        torch.default_generator.manual_seed(int(seed) + 1)  # a random model's draws, unrelated to the attack's own
+        if kind == "cuda":
+            torch.cuda.default_generators[self._device.index].manual_seed(int(seed) + 1)
+        self.generator = torch.Generator(self.x.device).manual_seed(int(seed))
+
+    def __call__(self, point: Tensor) -> Tensor:
+        output = self.run(self.model, point)
+        if self._wrapper is None:
+            return output
+        if getattr(self._wrapper, "cropped", False) and output.ndim == 3:  # braindecode's (batch, classes, time)
+            output = output.mean(2)
+        return output
+
+    def run(self, function: Model, point: Tensor) -> Tensor:
+        """The output of the model, or of a callable that belongs with it, in float32 or better."""
+        self.forward_passes += len(point)
+        point = point.to(self._device)
+        if id(function) in self._redirects:
+            output = self._call(function, point, _OurEigh() if self._redirects[id(function)] else None)
+        else:
+            output = self._first_call(function, point)
+        output = output[0] if isinstance(output, tuple) and output else getattr(output, "logits", output)
+        output = getattr(output, "tensor", output)  # HypLL's ManifoldTensor
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            found = output.dtype if isinstance(output, Tensor) else type(output).__name__
+            raise ValueError(f"the model must return a floating-point tensor that gradients flow through, not {found}")
+        if output.shape[:1] != point.shape[:1]:
+            raise ValueError(f"the model returned shape {tuple(output.shape)} for a batch of {len(point)}")
+        return output.to(self.x.device, working_dtype(output.dtype))
+
+    def gradient(self, output: Tensor, point: Tensor, weights: Tensor | None = None, retain: bool = False) -> Tensor:
+        self.backward_passes += len(point)
+        if output.requires_grad:
+            (gradient,) = torch.autograd.grad(output, point, weights, retain_graph=retain, allow_unused=True)
+            if gradient is not None:
+                return gradient
+        raise DetachedError(
+            "the model's output is detached from its input (by no_grad, .detach() or NumPy), so it has no gradient"
+        )
+
+    def hand_back(self, result: Tensor) -> Tensor:
+        return result.to(self._home)
+
+    @property
+    def from_skorch(self) -> bool:
+        return self._wrapper is not None
+
+    @cached_property
+    def coupled(self) -> bool:
+        """Whether a sample's output depends on the rest of its batch, as under batch statistics in eval mode."""
+        declared = getattr(getattr(self.model, "__self__", self.model), "samples_interact", None)
+        if declared is not None or len(self.x) == 1:
+            return bool(declared)
+        candidates = self.x[:: max(1, len(self.x) // 16)]
+        other = candidates[peak(candidates - self.x[:1]).argmax()]
+        try:
+            return self._neighbours_matter(self.x[:2], other)
+        except (RuntimeError, ValueError, AssertionError):  # the model may be tied to its batch size
+            return self._neighbours_matter(self.x, other)
+
+    @torch.no_grad()
+    def _neighbours_matter(self, batch: Tensor, other: Tensor) -> bool:
+        # Both batches have one shape, so that the first sample meets the same rounding in each.
+        beside_itself, beside_other = (torch.cat([batch[:1], v.expand_as(batch[1:])]) for v in (batch[0], other))
+        output = self(beside_other)[0]
+        return _differs(output, self(beside_itself)[0]) and not _differs(output, self(beside_other)[0])
+
+    def _first_call(self, function: Model, point: Tensor) -> Any:
+        """Learn what a callable needs: the modules that it hides, our eigensolver, and the dtype of its weights."""
+        thread = threading.get_ident()
+
+        def adopt(module: nn.Module, _: object) -> None:
+            if threading.get_ident() == thread:
+                self._adopt(module)
+
+        # torch.compile would compile once with the redirection and again without.
+        redirect = None if hasattr(function, "_orig_mod") else _OurEigh()
+        with ExitStack() as stack:
+            if isinstance(owner := getattr(function, "__self__", function), nn.Module):
+                self._adopt(owner)
+            else:
+                stack.enter_context(nn.modules.module.register_module_forward_pre_hook(adopt))
+            try:
+                output = self._call(function, point, redirect)
+            except RuntimeError as error:
+                if self._input_dtype == self._weight_dtype:
+                    raise _rejection(point, error) from error
+                self._input_dtype = self._weight_dtype  # NumPy's float64 on a float32 model: the model is never cast
+                return self._first_call(function, point)
+        self._redirects[id(function)] = redirect is not None and redirect.used
+        return output
+
+    def _call(self, function: Model, point: Tensor, redirect: TorchFunctionMode | None) -> Any:
+        autocast = nullcontext() if self._autocast is None else torch.autocast(self._device.type, self._autocast)
+        point = point.to(self._input_dtype, copy=True)  # a model may normalise its input in place
+        with autocast, redirect or nullcontext():
+            return function(point)
+
+    def _adopt(self, root: nn.Module) -> None:
+        if root not in self._adopted:
+            self._adopted.update(root.modules())
+            self._stack.enter_context(_frozen(root))
+
+
+class DetachedError(ValueError):
+    """No gradient flows from the model's output to its input."""
+
+
+def _rejection(point: Tensor, error: RuntimeError) -> Exception:
+    """torch reports a wrong shape as a RuntimeError from deep inside a layer."""
+    if any(word in str(error) for word in ("shape", "size of tensor", "Expected size", "channels")):
+        return ValueError(f"the model does not take input of shape {tuple(point.shape)}: {error}")
+    return error
+
+
+def _unwrap(model: Any) -> tuple[Model, Any]:
+    """The callable to attack, and the skorch or braindecode classifier that held it, if any."""
+    if isinstance(getattr(model, "module_", None), nn.Module):
+        return model.module_, model
+    if not callable(model):
+        raise TypeError(f"model must be a callable, or a fitted skorch classifier, not {type(model).__name__}")
+    return model, None
+
+
+def _differs(a: Tensor, b: Tensor) -> bool:
+    return not torch.allclose(a, b, rtol=0, atol=1e-6 * a.nan_to_num(0, 0, 0).abs().max().item(), equal_nan=True)
+
+
+@contextmanager
+def _frozen(root: nn.Module) -> Iterator[None]:
+    """Eval mode and no weight gradients; afterwards every mode, flag and buffer is as it was."""
+    modes = [(module, module.training) for module in root.modules()]
+    trainable = [p for p in root.parameters() if p.requires_grad]
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module, _ in modes
+        for name, buffer in module._buffers.items()
+        if buffer is not None and not nn.parameter.is_lazy(buffer)
+    ]
+    try:
+        root.eval()
+        for parameter in trainable:
+            parameter.requires_grad = False  # HypLL's parameters refuse requires_grad_()
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad = True
+        root.train(modes[0][1])  # an override of train() may do more than set the flag
+        for module, training in modes:
+            module.training = training
+        for module, name, buffer, saved in buffers:
+            module._buffers[name] = buffer
+            if buffer.layout == torch.strided and not torch.equal(buffer, saved):
+                buffer.data.resize_as_(saved).copy_(saved)
+
+
+class _OurEigh(TorchFunctionMode):
+    """Sends a foreign model's torch.linalg.eigh to our solver, for this thread and this call only."""
+
+    used = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        ours = _SOLVERS.get(func)
+        if ours and args and "out" not in kwargs and _suits(args[0]):
+            self.used = True
+            return ours(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _suits(x: Tensor) -> bool:
+    plain = type(x) is Tensor and not torch._C._are_functorch_transforms_active()
+    return plain and x.dtype in (torch.float32, torch.float64) and x.numel() > 0
+
+
+_SOLVERS: dict[Any, Callable[..., Any]] = {torch.linalg.eigh: spd.eigh, torch.linalg.eigvalsh: spd.eigvalsh}

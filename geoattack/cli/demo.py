@@ -1,0 +1,51 @@
+"""Trains two small classifiers on real data, attacks them, and prints one table."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor, nn
+
+import geoattack as ga
+from geoattack.data import Split, digits, emg
+from geoattack.kernels.dispatch import describe
+
+Attack = Callable[[nn.Module, Tensor, Tensor], Tensor]
+
+
+def main() -> None:
+    started, console = time.perf_counter(), Console()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(0)
+    table = Table("Model and data", "Attack", "Budget", "Accuracy", "Time")
+
+    def add(title: str, model: nn.Module, data: Split, epochs: int, attacks: list[tuple[str, str, Attack]]) -> None:
+        with console.status(f"Training {title}"):
+            ga.train(model.to(device), data.x_train, data.y_train, epochs=epochs, batch_size=64, learning_rate=0.03)
+        x, y = data.x_test.to(device), data.y_test.to(device)
+        correct = model(x).argmax(1) == y
+        table.add_row(title, "none", "", f"{correct.float().mean():.1%}", "")
+        for name, budget, attack in attacks:
+            start = time.perf_counter()
+            robust = float((correct & (model(attack(model, x, y)).argmax(1) == y)).float().mean())
+            table.add_row("", name, budget, f"{robust:.1%}", f"{time.perf_counter() - start:.2f} s")
+        table.add_section()
+
+    riemannian: list[tuple[str, str, Attack]] = [
+        ("Riemannian PGD", f"geodesic {eps}", partial(ga.rpgd, eps=eps)) for eps in (0.25, 0.5, 1.0)
+    ]
+    add("SPDNet, EMG hand signs", ga.models.SPDNet((8, 8), classes=4), emg(), 20, riemannian)
+    flat: list[tuple[str, str, Attack]] = [
+        (attack.__name__.upper(), "L∞ 0.1", partial(attack, eps=0.1)) for attack in (ga.fgsm, ga.agsm, ga.pgd, ga.pagd)
+    ]
+    network = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16 * 6 * 6, 10))
+    add("CNN, digits", network, digits(), 12, flat)
+    table.caption = f"Back end: {describe(device)}. {time.perf_counter() - started:.1f} s in all, training included."
+    console.print(table)
+
+
+if __name__ == "__main__":
+    main()

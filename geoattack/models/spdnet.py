@@ -1,0 +1,104 @@
+"""SPDNet (Huang and Van Gool, 2017) on our kernels."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from geoattack.geometry.spectral import Spectral, apply_spectral
+from geoattack.kernels.precision import without_autocast, working_dtype
+
+Estimator = Literal["covariance", "sample_covariance", "second_moment"]
+
+
+class BiMap(nn.Module):
+    """X ↦ WᵀXW. If the order grows, X is first padded with an identity block.
+
+    With `orthonormal`, W is the orthonormal factor of the stored weight, so any optimiser keeps it on the Stiefel
+    manifold. Otherwise it is the stored weight itself.
+    """
+
+    def __init__(self, in_order: int, out_order: int, orthonormal: bool = True) -> None:
+        super().__init__()
+        self.in_order, self.orthonormal = in_order, orthonormal
+        self.weight = nn.Parameter(nn.init.orthogonal_(torch.empty(max(in_order, out_order), out_order)))
+
+    def matrix(self) -> Tensor:
+        if not self.orthonormal:
+            return self.weight
+        q, r = torch.linalg.qr(self.weight.to(working_dtype(self.weight.dtype)))
+        return q * r.diagonal().sign()  # QR's signs are arbitrary; these make W continuous in the weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        matrix = self.matrix().to(x.dtype)
+        top, padding = matrix[: self.in_order], matrix[self.in_order :]
+        # Two large products in place of many small ones. The result is transposed, which symmetry hides.
+        mapped = (x @ top).mT.contiguous() @ top
+        return mapped + padding.T @ padding if len(padding) else mapped
+
+
+class SPDNet(nn.Module):
+    """BiMap and ReEig for each step of `orders`, then LogEig and a linear classifier.
+
+    Args:
+        orders: the matrix order at the input and after each BiMap, such as (22, 16, 8).
+        classes: the number of logits.
+        threshold: ReEig's floor on the eigenvalues, in the unit of the data.
+        estimator: None for matrices (batch, n, n). Otherwise the input is epochs (batch, n, time), and this names the
+            matrix to take: centred over T ("covariance") or T − 1 ("sample_covariance"), or "second_moment".
+        orthonormal: keep each BiMap's columns orthonormal.
+
+    The computation runs in the wider of the input's and the weights' dtypes, and never in half precision.
+    """
+
+    samples_interact = False
+
+    def __init__(
+        self,
+        orders: Sequence[int],
+        classes: int,
+        threshold: float = 1e-4,
+        estimator: Estimator | None = None,
+        orthonormal: bool = True,
+    ) -> None:
+        super().__init__()
+        if not orders or min(orders) < 1 or classes < 1 or not threshold > 0:
+            raise ValueError(f"orders, classes and threshold must be positive, not {orders}, {classes} and {threshold}")
+        if estimator not in (None, "covariance", "sample_covariance", "second_moment"):
+            raise ValueError(f"unknown estimator {estimator!r}")
+        self.orders, self.threshold, self.estimator = tuple(orders), float(threshold), estimator
+        self.orthonormal = orthonormal
+        self.bimaps = nn.ModuleList(BiMap(a, b, orthonormal) for a, b in pairwise(orders))
+        self.classifier = nn.Linear(orders[-1] ** 2, classes)  # on the whole logarithm, flattened
+
+    @without_autocast
+    def forward(self, x: Tensor) -> Tensor:
+        log = self.features(x)
+        return nn.functional.linear(log, self.classifier.weight.to(log.dtype), self.classifier.bias.to(log.dtype))
+
+    @without_autocast
+    def features(self, x: Tensor) -> Tensor:
+        """The last matrix's logarithm, flattened: (batch, order²)."""
+        x, floor = self._matrices(x), self.threshold
+        reeig = Spectral(lambda v: v.clamp(min=floor), lambda v: (v > floor).double())
+        for depth, bimap in enumerate(self.bimaps):
+            x = bimap(apply_spectral(x, reeig) if depth else x)
+        # The last ReEig shares LogEig's decomposition.
+        log = Spectral(lambda v: v.clamp(min=floor).log(), lambda v: (v > floor) / v.clamp(min=floor))
+        return apply_spectral(x, log).flatten(1)
+
+    def _matrices(self, x: Tensor) -> Tensor:
+        n = self.orders[0]
+        if x.ndim == 4 and x.shape[1] == 1:  # a single band
+            x = x[:, 0]
+        if x.ndim != 3 or x.shape[1] != n or (self.estimator is None and x.shape[2] != n):
+            expected = f"matrices (batch, {n}, {n})" if self.estimator is None else f"epochs (batch, {n}, time)"
+            raise ValueError(f"this SPDNet takes {expected}, not shape {tuple(x.shape)}")
+        x = x.to(working_dtype(x.dtype, self.classifier.weight.dtype))
+        if self.estimator is None:
+            return x
+        if self.estimator != "second_moment":
+            x = x - x.mean(2, keepdim=True)
+        return x @ x.mT / (x.shape[2] - (self.estimator == "sample_covariance"))

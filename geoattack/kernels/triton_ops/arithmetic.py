@@ -62,9 +62,9 @@ def symmetric(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def matmul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """The products of (matrices, N, N) blocks, in full precision."""
-    if a.shape[2] < DOT_DEPTH:
+    if a.shape[2] <= 4:
         product = tl.reduce(a[:, :, :, None] * b[:, None, :, :], 2, add)
-    elif a.dtype == tl.float32:
+    elif a.dtype == tl.float32 and a.shape[2] >= DOT_DEPTH:
         product = _matmul_by_slabs(a, b)
     else:
         product = _matmul_by_rows(transpose(a), b)
@@ -93,7 +93,7 @@ def _matmul_by_slabs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _matmul_by_rows(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """aᵀb as a sum of outer products. In float64 even the thinnest tl.dot spills."""
+    """aᵀb as a sum of outer products: for blocks too small for tl.dot, and for float64, where tl.dot spills."""
     index = tl.arange(0, a.shape[1])[None, :, None]
     total = tl.full(a.shape, 0, a.dtype)
     for k in range(a.shape[1]):

@@ -39,6 +39,7 @@ def launch(
     last, strided = operands[-1], layout.inner > 1
     compute = torch.float64 if formula.float64 else last.dtype
     rows, columns = block_shape(layout.width, strided)
+    warps = rows * columns // 128  # four elements for each thread: more would spill registers
     programs = -(-layout.count // rows)
     arguments: list[Any] = [_bits(x) if mode == Mode.NUMBER else x for x, mode in zip(operands, modes, strict=True)]
     summed = [i for i in range(len(formula.input_kinds), len(modes)) if modes[i] == Mode.SHARED]
@@ -46,7 +47,7 @@ def launch(
         arguments[i] = last.new_empty((programs, *operands[i].shape), dtype=compute)
     with torch.cuda.device_of(last):
         kernel(formula, wanted, modes, strided, compute == torch.float64)[(programs,)](
-            *arguments, layout.count, layout.inner, WIDTH=layout.width, ROWS=rows, COLUMNS=columns
+            *arguments, layout.count, layout.inner, WIDTH=layout.width, ROWS=rows, COLUMNS=columns, num_warps=warps
         )
     for i in summed:
         operands[i].copy_(arguments[i].sum(0))

@@ -16,6 +16,8 @@ print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
 
 pytest = [sys.executable, "-m", "pytest", "-q"]
 workers = ["-n", str(min(8, os.cpu_count() or 1))] if find_spec("xdist") else []  # compiling kernels takes the time
-tests = subprocess.run([*pytest, *workers, "tests", "-k", "(triton or cuda) and not offline and not test_triton_compile"])
+tests = subprocess.run(
+    [*pytest, *workers, "tests", "-k", "(triton or cuda) and not offline and not test_triton_compile"]
+)
 benchmarks = subprocess.run([*pytest, "bench"])  # also after a failure: the machine may not come again soon
 sys.exit(tests.returncode or benchmarks.returncode)

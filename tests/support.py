@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+import geoattack as ga
+
 BACKENDS = ["torch", "native", *(["triton"] if find_spec("triton") else [])]
 SPD_SETS = ["emg_hand_signs", "cho2017_3subjects", "bnci2014_001_s09", "physionet_mi_s001"]
 
@@ -52,3 +54,19 @@ def relative_error(actual, expected):
     """The largest error over the largest entry, for the worst sample."""
     actual, expected = (t.detach().cpu().double().reshape(len(t), -1) for t in (actual, expected))
     return ((actual - expected).abs().amax(1) / expected.abs().amax(1).clamp(min=1e-300)).max().item()
+
+
+def trained_spd_learn(name):
+    """SPD Learn's SPDNet, trained on one half of a real set (BNCI's first session), and the other half."""
+    spd_learn = pytest.importorskip("spd_learn")
+    data = real_set(name)
+    x, y = data["x"], data["y"]
+    test = data["session"] == 1 if name.startswith("bnci") else torch.arange(len(x)) % 2 == 1
+    torch.manual_seed(0)
+    model = spd_learn.SPDNet("cov", subspacedim=x.shape[-1], n_chans=x.shape[-1], n_outputs=int(y.max()) + 1)
+    with torch.no_grad():  # BiMap is square, so it only turns the basis, and the head is all there is to learn
+        features = model.logeig(model.reeig(model.bimap(x[~test])))
+        mean = features.mean(0)
+    ga.train(model.classifier, features - mean, y[~test], epochs=100, batch_size=len(x), learning_rate=0.02)
+    model.classifier.bias.data -= model.classifier.weight.data @ mean
+    return model.eval(), x[test], y[test]

@@ -70,7 +70,9 @@ def _name(requested: str, device: str) -> str:
         if device == "cuda" and find_spec("triton"):
             return "triton"
         if device == "cpu" and not library.runnable():
-            warnings.warn("geoattack's C++ kernels are not built, so it runs on the slower torch fallback", stacklevel=1)
+            warnings.warn(
+                "geoattack's C++ kernels are not built, so it runs on the slower torch fallback", stacklevel=1
+            )
             return "torch"
         return "native" if device == "cpu" else "torch"
     if requested == "native" and device != "cpu":

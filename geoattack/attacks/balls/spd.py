@@ -80,7 +80,10 @@ class AffineInvariantBall(SPDBall):
         return as_rows(self._relative_eigenvalues(point).log1p().norm(dim=-1)).amax(1)
 
     def random_gradient(self, generator: torch.Generator) -> Tensor:
-        return (self.whiten.mT @ super().random_gradient(generator).double() @ self.whiten).to(self.dtype)
+        # Turned back out of the eigenbasis, whose signs and order are an accident of rounding.
+        basis = self.rows / channel_scales(_matrices(self.center)).view(self.live.shape)[..., None, :]
+        whiten = torch.nn.functional.normalize(basis, dim=-1).mT @ self.whiten
+        return (whiten.mT @ super().random_gradient(generator).double() @ whiten).to(self.dtype)
 
     def _exact(self, state: State) -> Tensor:
         root = state[1].double()

@@ -1,0 +1,52 @@
+"""Times each piece of work beside its peers, in one run, and prints the ratios."""
+
+import time
+from collections import defaultdict
+
+import pytest
+import torch
+
+from bench.harness import DEVICE, OURS
+
+RESULTS = defaultdict(dict)  # work -> contender -> median seconds
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def race(benchmark, contender):
+    """race(work, run) times `run` for this test's contender, and returns its result for the test to check."""
+
+    def timed(work, run):
+        def finished():
+            result = run()
+            if DEVICE == "cuda":
+                torch.cuda.synchronize()
+            return result
+
+        result = finished()  # compiles, and warms the caches
+        start = time.perf_counter()
+        finished()
+        once = time.perf_counter() - start
+        benchmark.group = work
+        benchmark.pedantic(finished, rounds=max(1 if once > 2 else 5, min(2000, int(0.5 / once))))
+        RESULTS[work][contender] = benchmark.stats["median"]
+        return result
+
+    return timed
+
+
+def pytest_configure(config):
+    config.option.benchmark_quiet = True  # the table of ratios stands in for a table for each group
+
+
+def pytest_terminal_summary(terminalreporter):
+    write = terminalreporter.write_line
+    terminalreporter.section(f"{DEVICE}, {torch.get_num_threads()} threads: median times, and peer ÷ ours")
+    for work, times in RESULTS.items():
+        if OURS in times:
+            peers = (f"{name} {seconds / times[OURS]:.1f}×" for name, seconds in times.items() if name != OURS)
+            write(f"{work:<62} {1e3 * times[OURS]:>10.3f} ms   {', '.join(peers)}")

@@ -1,0 +1,42 @@
+// Runs every SPD kernel on exactly sized buffers, for the sanitizers to watch. Exits 1 on a wrong result.
+#include <cstdio>
+#include <random>
+
+#include "spd.h"
+
+using namespace geoattack;
+
+template <class T>
+bool sound(int batch, int n) {
+  std::mt19937 random(n);
+  std::uniform_real_distribution<T> uniform(-1, 1);
+  const int area = n * n, spoilt = batch > 1 ? 1 : -1;
+  std::vector<T> x(batch * area), vectors(x), rebuilt(x), root(x), point(x), values(batch * n), lengths(batch, 0.7);
+  for (int b = 0; b < batch; ++b)
+    for (int i = 0; i < n; ++i)
+      for (int j = 0; j <= i; ++j) x[b * area + i * n + j] = x[b * area + j * n + i] = uniform(random) + n * (i == j);
+  if (spoilt > 0) x[spoilt * area] = NAN;
+
+  eigh<T>(batch, n, 2, x.data(), values.data(), nullptr, -1);
+  eigh<T>(batch, n, 2, x.data(), values.data(), vectors.data(), 1e-4);
+  const std::vector<double> wide(values.begin(), values.end()), ones(batch * n, 1);
+  compose<T>(batch, n, 2, vectors.data(), wide.data(), rebuilt.data());
+  compose_backward<T>(batch, n, 2, vectors.data(), wide.data(), wide.data(), ones.data(), x.data(), point.data(), 1e-5);
+  bool ok = true;
+  for (int k = 0; k < batch * area; ++k)
+    for (T result : {rebuilt[k], point[k]})
+      ok &= k / area == spoilt ? std::isnan(result) : std::abs(result - x[k]) < 200 * n * std::numeric_limits<T>::epsilon();
+
+  project<T>(batch, n, 2, x.data(), lengths.data(), root.data());
+  rpgd_step<T>(batch, n, 2, root.data(), vectors.data(), x.data(), lengths.data(), lengths.data(), rebuilt.data(), point.data());
+  for (int k = 0; k < batch * area; ++k) ok &= std::isfinite(point[k]) == (k / area != spoilt);
+  if (!ok) std::printf("wrong result: %d matrices of order %d, %zu bytes\n", batch, n, sizeof(T));
+  return ok;
+}
+
+int main() {
+  bool ok = sound<float>(2, 128);
+  for (int n : {1, 2, 3, 7, 8, 16, 17, 22, 33, 65})
+    for (int batch : {1, 2, 19}) ok &= sound<float>(batch, n) & sound<double>(batch, n);
+  return !ok;
+}

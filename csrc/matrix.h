@@ -2,6 +2,7 @@
 #pragma once
 
 #include "parallel.h"
+#include "rows_copy.h"
 
 namespace geoattack {
 
@@ -19,25 +20,18 @@ class Matrix {
 
   T* operator[](int i) const { return data_ + Index(i) * stride; }
 
-  void read(const T* from) {
-    for (int i = 0; i < n; ++i) std::memcpy((*this)[i], from + Index(i) * n, n * sizeof(T));
-  }
+  // The leading `rows` × `columns` block, from contiguous memory.
+  void read(const T* from, int rows, int columns) { copy_rows(from, columns, data_, stride, rows, columns); }
+  void read(const T* from) { read(from, n, n); }
 
-  void read_transposed(const T* from, Index from_stride) {
-    for (int i = 0; i < n; ++i) {
-      T* to = (*this)[i];
-      for (int j = 0; j < n; ++j) to[j] = from[j * from_stride + i];
-    }
-  }
+  void transpose(const Matrix& source) { rows::transpose<T, T>(data_, stride, source[0], stride, n, n); }
 
-  void write(T* to) const {
-    for (int i = 0; i < n; ++i) std::memcpy(to + Index(i) * n, (*this)[i], n * sizeof(T));
-  }
+  void write(T* to, int order) const { copy_rows(data_, stride, to, order, order, order); }
+  void write(T* to) const { write(to, n); }
 
-  // Writes the symmetric part; `to` may be this matrix's own memory.
-  void write_symmetric(T* to, Index to_stride) const {
-    for (int i = 0; i < n; ++i)
-      for (int j = 0; j <= i; ++j) to[i * to_stride + j] = to[j * to_stride + i] = (*this)[i][j] / 2 + (*this)[j][i] / 2;
+  void symmetric_part(const Matrix& source) {
+    transpose(source);
+    map([](auto a, auto b) { return a / 2 + b / 2; }, *this, source);
   }
 
   // Sets each register to update(the same register of each source).
@@ -63,6 +57,17 @@ class Matrix {
   void multiply_transposed(const Matrix& a, const Matrix& b) { product(a[0], 1, stride, b); }  // aᵀ·b
 
  private:
+  static void copy_rows(const T* from, Index from_stride, T* to, Index to_stride, int rows, int columns) {
+    const int last = columns - kLanes<T>;  // the last register overlaps the one before
+    for (int i = 0; i < rows; ++i, from += from_stride, to += to_stride) {
+      if (last < 0) {
+        for (int j = 0; j < columns; ++j) to[j] = from[j];
+      } else {
+        for (int j = 0; j < columns; j += kLanes<T>) store(to + std::min(j, last), load<V>(from + std::min(j, last)));
+      }
+    }
+  }
+
   static int round_up(int value, int unit) { return (value + unit - 1) / unit * unit; }
 
   void product(const T* a, Index a_row, Index a_column, const Matrix& b) {

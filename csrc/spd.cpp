@@ -21,6 +21,7 @@ void bind_dtype(py::module_ module) {
   bind(module, "eigh", eigh<T>);
   bind(module, "compose", compose<T>);
   bind(module, "compose_backward", compose_backward<T>);
+  bind(module, "congruence", congruence<T>);
   bind(module, "project", project<T>);
   bind(module, "rpgd_step", rpgd_step<T>);
 }

@@ -27,7 +27,8 @@ void compose(Index batch, int n, int threads, const T* vectors, const double* ma
       rows.read(vectors + i * area);
       scaled.scale_rows(rows, mapped + i * n);
       result.multiply_transposed(rows, scaled);
-      result.write_symmetric(out + i * area, n);
+      scaled.symmetric_part(result);
+      scaled.write(out + i * area);
     }
   });
 }
@@ -40,9 +41,8 @@ void compose_backward(Index batch, int n, int threads, const T* vectors, const d
     Matrix<T> rows(n), columns(n), m(n), half(n);
     for (Index i = begin; i < end; ++i) {
       rows.read(vectors + i * area);
-      columns.read_transposed(rows[0], rows.stride);
+      columns.transpose(rows);
       m.read(gradient + i * area);
-      m.write_symmetric(m[0], m.stride);
       half.multiply(m, columns);
       m.multiply(rows, half);
       const double *x = values + i * n, *f = mapped + i * n, *slope = slopes + i * n;
@@ -59,7 +59,24 @@ void compose_backward(Index batch, int n, int threads, const T* vectors, const d
       }
       half.multiply(m, rows);
       m.multiply_transposed(rows, half);
-      m.write(out + i * area);
+      half.symmetric_part(m);
+      half.write(out + i * area);
+    }
+  });
+}
+
+// wᵀ·x·w for one w of n × k.
+template <class T>
+void congruence(Index batch, int n, int threads, const T* x, const T* w, int k, T* out) {
+  const int order = std::max(n, k);
+  parallel_for(batch, Index(order) * order * (2 + order / 4), threads, [=](Index begin, Index end) {
+    Matrix<T> weight(order), padded(order), half(order), result(order);  // zero beyond what is read
+    weight.read(w, n, k);
+    for (Index i = begin; i < end; ++i) {
+      padded.read(x + i * n * n, n, n);
+      half.multiply(padded, weight);
+      result.multiply_transposed(weight, half);
+      result.write(out + i * k * k, k);
     }
   });
 }
@@ -164,10 +181,10 @@ void rpgd_step(Index batch, int n, int threads, const T* roots, const T* factors
       root.read(roots + i * area);
       find_frame(i);
       a.read(gradient + i * area);
-      b.read_transposed(frame[0], frame.stride);
+      b.transpose(frame);
       c.multiply(a, b);
-      a.multiply(frame, c);
-      a.write_symmetric(a[0], a.stride);
+      b.multiply(frame, c);
+      a.symmetric_part(b);
       exponential(a, size[i], frame, b, c);
       a.multiply(frame, root);
       b.multiply_transposed(root, a);

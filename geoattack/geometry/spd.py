@@ -15,7 +15,8 @@ from geoattack.kernels.dispatch import select
 from geoattack.kernels.precision import without_autocast, working_dtype
 
 __all__ = [
-    "dist", "egrad2rgrad", "eigh", "eigvalsh", "expm", "expmap", "invsqrtm", "logm", "logmap", "powm", "project", "sqrtm",
+    "dist", "egrad2rgrad", "eigh", "eigvalsh", "expm", "expmap", "invsqrtm", "logm", "logmap", "powm", "project",
+    "sqrtm",
 ]  # fmt: skip
 
 ROUNDING = 1e-4

@@ -51,6 +51,27 @@ def apply_spectral(x: Tensor, function: Spectral, max_skew: float = torch.inf) -
     return kernels.compose(vectors, function.value(values.double()))
 
 
+def congruence(x: Tensor, w: Tensor) -> Tensor:
+    """wᵀ·x·w for a batch x and one w (n, k) of its dtype. Differentiable."""
+    if torch.is_grad_enabled() and (x.requires_grad or w.requires_grad):
+        return _Congruence.apply(x, w)
+    return select("spd", x, max(w.shape)).congruence(x, w)
+
+
+class _Congruence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor) -> Tensor:
+        ctx.save_for_backward(x if w.requires_grad else None, w)
+        return congruence(x, w).detach()
+
+    @staticmethod
+    @without_autocast
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, w = ctx.saved_tensors
+        d_x = congruence(gradient, w.T) if ctx.needs_input_grad[0] else None
+        return d_x, (x @ w @ gradient.mT + x.mT @ w @ gradient).sum(0) if ctx.needs_input_grad[1] else None
+
+
 class _Eigh(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, max_skew: float | None) -> tuple[Tensor, Tensor]:

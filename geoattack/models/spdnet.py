@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from geoattack.geometry.spectral import Spectral, apply_spectral
+from geoattack.geometry.spectral import Spectral, apply_spectral, congruence
 from geoattack.kernels.precision import without_autocast, working_dtype
 
 Estimator = Literal["covariance", "sample_covariance", "second_moment"]
@@ -33,10 +33,10 @@ class BiMap(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         matrix = self.matrix().to(x.dtype)
+        if len(matrix) == self.in_order:
+            return congruence(x, matrix)
         top, padding = matrix[: self.in_order], matrix[self.in_order :]
-        # Two large products in place of many small ones. The result is transposed, which symmetry hides.
-        mapped = (x @ top).mT.contiguous() @ top
-        return mapped + padding.T @ padding if len(padding) else mapped
+        return congruence(x, top) + padding.T @ padding
 
 
 class SPDNet(nn.Module):
@@ -86,7 +86,7 @@ class SPDNet(nn.Module):
         for depth, bimap in enumerate(self.bimaps):
             x = bimap(apply_spectral(x, reeig) if depth else x)
         # The last ReEig shares LogEig's decomposition.
-        log = Spectral(lambda v: v.clamp(min=floor).log(), lambda v: (v > floor) / v.clamp(min=floor))
+        log = Spectral(lambda v: v.clamp(min=floor).log(), lambda v: torch.threshold(v, floor, torch.inf).reciprocal())
         return apply_spectral(x, log).flatten(1)
 
     def _matrices(self, x: Tensor) -> Tensor:

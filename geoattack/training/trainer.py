@@ -69,7 +69,7 @@ def train(
         raise ValueError(f"augment needs images (batch, channels, height, width), not shape {tuple(x.shape)}")
 
     weights = [p for p in model.parameters() if p.requires_grad]
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in weights if p.ndim > 1]},
         {"params": [p for p in weights if p.ndim <= 1], "weight_decay": 0.0},
     ]

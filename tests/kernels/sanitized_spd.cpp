@@ -27,6 +27,8 @@ bool sound(int batch, int n) {
     for (T result : {rebuilt[k], point[k]})
       ok &= k / area == spoilt ? std::isnan(result) : std::abs(result - x[k]) < 200 * n * std::numeric_limits<T>::epsilon();
 
+  std::vector<T> mapped(batch * (n + 1) * (n + 1)), weight(n * (n + 1), 1);
+  for (int k : {(n + 1) / 2, n + 1}) congruence<T>(batch, n, 2, x.data(), weight.data(), k, mapped.data());
   project<T>(batch, n, 2, x.data(), lengths.data(), root.data());
   rpgd_step<T>(batch, n, 2, root.data(), vectors.data(), x.data(), lengths.data(), lengths.data(), rebuilt.data(), point.data());
   for (int k = 0; k < batch * area; ++k) ok &= std::isfinite(point[k]) == (k / area != spoilt);

@@ -325,3 +325,9 @@ def test_empty_batch(run, name):
     out = run(name, *every_call(0)[name])
     shapes = {"eigh": [(0, 5), (0, 5, 5)], "eigvalsh": [(0, 5)], "rpgd_step": [(0, 5, 5)] * 2}.get(name, [(0, 5, 5)])
     assert [t.shape for t in (out if isinstance(out, tuple) else (out,))] == shapes
+
+
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (5, 9), (22, 7), (33, 33)])
+def test_congruence(run, n, k, dtype):
+    x, w = torch.randn(5, n, n, dtype=dtype), torch.randn(k, n, dtype=dtype).T
+    assert relative_error(run("congruence", x.mT, w), w.T.double() @ x.mT.double() @ w.double()) < tolerance(x)

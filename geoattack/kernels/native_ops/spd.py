@@ -6,7 +6,7 @@ from torch import Tensor
 from geoattack.kernels.native_ops.library import library
 from geoattack.kernels.torch_ops.spd import CLOSE
 
-AUTO_SIZE = 256  # beyond it, LAPACK's blocked and threaded solver catches up
+AUTO_SIZE = 192  # beyond it, LAPACK's blocked and threaded solver catches up
 
 
 def eigh(x: Tensor, max_skew: float | None = None) -> tuple[Tensor, Tensor]:
@@ -31,6 +31,13 @@ def compose_backward(vectors: Tensor, values: Tensor, mapped: Tensor, slopes: Te
     out = vectors.new_empty(vectors.shape)
     spectra = [_buffer(v, torch.float64, vectors.shape[:2]) for v in (values, mapped, slopes)]
     _launch("compose_backward", vectors.mT.contiguous(), *spectra, _buffer(gradient, out.dtype, out.shape), out, CLOSE)
+    return out
+
+
+def congruence(x: Tensor, w: Tensor) -> Tensor:
+    k = w.shape[1]
+    out = x.new_empty((len(x), k, k))
+    _launch("congruence", x.contiguous(), _buffer(w, x.dtype, torch.Size((x.shape[1], k))), k, out)
     return out
 
 

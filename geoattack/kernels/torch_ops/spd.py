@@ -54,6 +54,12 @@ def compose_backward(vectors: Tensor, values: Tensor, mapped: Tensor, slopes: Te
     return vectors @ (divided.to(vectors.dtype) * (vectors.mT @ _symmetric(gradient) @ vectors)) @ vectors.mT
 
 
+@without_autocast
+def congruence(x: Tensor, w: Tensor) -> Tensor:
+    """wᵀ·x·w, for one w (n, k)."""
+    return ((x @ w).mT.contiguous() @ w).mT  # two large products in place of many small ones
+
+
 def project(s: Tensor, radius: Tensor) -> Tensor:
     """A root Q such that QᵀQ is the point nearest to s in the geodesic ball of `radius` (batch,) round the identity.
 

@@ -1,4 +1,4 @@
-"""The SPD primitives of `torch_ops.spd`, each as one kernel.
+"""The SPD primitives of `torch_ops.spd`, each but `congruence` as one kernel.
 
 A program holds M matrices of order n, padded with zeros to (M, N, N).
 """
@@ -23,6 +23,7 @@ from geoattack.kernels.triton_ops.jacobi import WARP_COLUMN_BITS, decompose
 from geoattack.kernels.triton_ops.launch import launch, samples_per_program
 
 MAX_SIZE = 64
+congruence = reference.congruence  # two large products, at which cuBLAS is hard to beat
 CLOSE = tl.constexpr(reference.CLOSE)
 TAYLOR_NORM = tl.constexpr(0.125)  # up to this norm, 5 terms of exp are exact in float32 and 10 in float64
 MAX_SQUARINGS = tl.constexpr(32)

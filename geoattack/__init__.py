@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from geoattack.attacks.named import pgd as pgd
     from geoattack.attacks.named import rpgd as rpgd
     from geoattack.attacks.named import spd_rpgd_attack as spd_rpgd_attack
+    from geoattack.geometry import lorentz as lorentz
+    from geoattack.geometry import poincare as poincare
     from geoattack.geometry import spd as spd
     from geoattack.geometry.radial import radial_angular as radial_angular
     from geoattack.kernels.dispatch import backend as backend
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Names load on first use, so that the build, which generates C++ from our formulas, needs no torch.
-_MODULES = {"data": "data", "models": "models", "spd": "geometry.spd"}
+_MODULES = {"data": "data", "models": "models", **{name: f"geometry.{name}" for name in ("lorentz", "poincare", "spd")}}
 _MEMBERS = {
     **dict.fromkeys(["agsm", "fgsm", "pagd", "pgd", "rpgd", "spd_rpgd_attack"], "attacks.named"),
     "radial_angular": "geometry.radial",

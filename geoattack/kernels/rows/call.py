@@ -40,7 +40,7 @@ class _Plan(NamedTuple):
 
 def call(formula: Formula, *operands: Any) -> tuple[Tensor, ...]:
     """A formula's outputs, differentiable. Operands broadcast over all axes but the last."""
-    if _is_transformed():
+    if is_transformed():
         batch, width, dtype = _check(formula, _specs(operands))
         return torch_rows.evaluate(formula, operands, batch, width, dtype)
     plan = _plan(formula, _specs(operands))
@@ -56,7 +56,7 @@ def call(formula: Formula, *operands: Any) -> tuple[Tensor, ...]:
     return outputs if plan.dtype is plan.stored else tuple(y.to(plan.dtype) for y in outputs)
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """Whether a compiler, a tracer, a dispatch mode, torch.func or forward-mode autograd has to see the operations."""
     return (
         torch.compiler.is_compiling()
@@ -160,7 +160,7 @@ class _Rows(torch.autograd.Function):
         operands = [number if x is None else x for x, number in zip(ctx.saved_tensors, numbers, strict=True)]
         wanted = tuple([i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed])
         # Batched cotangents, as in a vectorised Jacobian, have no storage for a kernel to read.
-        if torch.is_grad_enabled() or _is_transformed() or not all(map(torch._C._has_storage, cotangents)):
+        if torch.is_grad_enabled() or is_transformed() or not all(map(torch._C._has_storage, cotangents)):
             gradients = _torch_backward(plan, operands, cotangents, wanted)
         else:
             gradients = _kernel_backward(plan, kernels, operands, cotangents, wanted)

@@ -25,6 +25,7 @@ _RULES: dict[str, Callable[..., tuple[Value | None, ...]]] = {
     "tanh": lambda g, y, x: (g * (1 - y * y),),
     "asinh": lambda g, y, x: (g / (1 + x * x).sqrt(),),
     "atanh": lambda g, y, x: (g / ((1 - x) * (1 + x)),),
+    "acosh1p": lambda g, y, x: (g / (x * (x + 2)).sqrt(),),
     "maximum": lambda g, y, a, b: (where(a < b, 0, g), where(a < b, g, 0)),
     "minimum": lambda g, y, a, b: (where(a > b, 0, g), where(a > b, g, 0)),
     "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),

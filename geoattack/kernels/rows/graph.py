@@ -96,6 +96,10 @@ class Value:
     def atanh(self) -> Value:
         return apply("atanh", self)
 
+    def acosh1p(self) -> Value:
+        """acosh(1 + x), without the rounding of 1 + x."""
+        return apply("acosh1p", self)
+
     def detach(self) -> Value:
         return apply("detach", self)
 

@@ -79,6 +79,7 @@ _EXPANSIONS: dict[str, Callable[..., Value]] = {
     "tanh": _tanh,
     "asinh": _asinh,
     "atanh": lambda x: _odd(x, 0.5 * (2 * x.abs() / (1 - x.abs())).log1p()),
+    "acosh1p": lambda x: (x + (x * (x + 2)).sqrt()).log1p(),
     "maximum": lambda a, b: where(a < b, b, a),
     "minimum": lambda a, b: where(a > b, b, a),
     "detach": lambda x: x,

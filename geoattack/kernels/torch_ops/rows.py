@@ -14,6 +14,7 @@ _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "abs", "lt", "le", "where", "d
 _FUNCTIONS = ("sqrt", "exp", "expm1", "log", "log1p", "sinh", "cosh", "tanh", "asinh", "atanh")
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _ARITHMETIC + _FUNCTIONS},
+    "acosh1p": lambda x: 2 * (0.5 * x).sqrt().asinh(),
     "and": torch.logical_and,
     "or": torch.logical_or,
     "not": torch.logical_not,

@@ -1,0 +1,47 @@
+"""What the ball and the hyperboloid share: the curvature's check, the margin at the edge and a matrix product."""
+
+from math import inf, nan
+
+import torch
+from torch import Tensor
+
+from geoattack.kernels.precision import without_autocast
+from geoattack.kernels.rows.call import is_transformed
+
+Curvature = float | Tensor
+
+# The share of the radius that results keep from the edge: enough for rounding, and for a norm taken in that dtype.
+_MARGINS = {torch.float64: 2.0**-46, torch.float32: 2.0**-21, torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7}
+
+
+def checked(c: Curvature) -> Curvature:
+    """c, if it is positive and finite. Where reading a tensor would stall a GPU or break a trace, bad entries are NaN."""
+    if not isinstance(c, Tensor):
+        if 0 < c < inf:
+            return c if type(c) is float else float(c)
+    elif not c.is_cpu or is_transformed():
+        return torch.where((c > 0) & (c < inf), c, nan)
+    elif 0 < c.item() < inf if c.numel() == 1 else ((c > 0) & (c < inf)).all():
+        return c
+    raise ValueError(f"c is minus the curvature, and must be positive and finite, not {c}")
+
+
+def margin(*points: Tensor) -> float:
+    """The margin for a result computed from these one or two tensors."""
+    dtypes = [getattr(x, "dtype", None) for x in points]
+    return min([_MARGINS.get(dtype, 0.0) for dtype in dtypes])  # type: ignore[arg-type]
+
+
+@without_autocast
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b in the operands' full precision."""
+    if a.dtype == torch.float32 and _rounds_products(a.device.type):
+        return (a.double() @ b.double()).float()
+    return a @ b
+
+
+@torch.compiler.assume_constant_result
+def _rounds_products(device: str) -> bool:
+    """Whether the user lets float32 products run in TF32 or bfloat16. The setting is global, so it is left alone."""
+    library = {"cpu": torch.backends.mkldnn, "cuda": torch.backends.cuda}.get(device)
+    return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")

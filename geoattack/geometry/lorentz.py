@@ -1,0 +1,85 @@
+"""The hyperboloid ⟨x, x⟩ = −1/c, of curvature −c.
+
+Points and tangent vectors have n + 1 coordinates on the last axis, time first, and the other axes broadcast. The space
+coordinates are the truth: the time coordinate follows from them, so it is not read and its gradient is zero. Only
+`inner`, and `proju` for its v, read it. `c` is a number, or a tensor () or (..., 1) that may need a gradient.
+"""
+
+import torch
+from torch import Tensor
+
+from geoattack.geometry import pairwise
+from geoattack.geometry.hyperbolic import Curvature, checked, margin
+from geoattack.kernels.rows.call import call
+from geoattack.kernels.rows.formulas import lorentz as formulas
+
+
+def lift(space: Tensor, c: Curvature = 1.0) -> Tensor:
+    """The point (..., n + 1) that has these space coordinates (..., n)."""
+    return call(formulas.lorentz_lift, space, checked(c))[0]
+
+
+def inner(u: Tensor, v: Tensor) -> Tensor:
+    """⟨u, v⟩ = −u₀v₀ + Σ uᵢvᵢ, without the last axis."""
+    return call(formulas.lorentz_inner, u, v)[0].squeeze(-1)
+
+
+def expmap(x: Tensor, v: Tensor, c: Curvature = 1.0) -> Tensor:
+    """The end of the geodesic that leaves x with the tangent vector v as its velocity."""
+    formula = formulas.lorentz_expmap_refined if _has_float64(x, v) else formulas.lorentz_expmap
+    return call(formula, x, v, checked(c))[0]
+
+
+def logmap(x: Tensor, y: Tensor, c: Curvature = 1.0) -> Tensor:
+    """The velocity at x of the geodesic that ends at y."""
+    formula = formulas.lorentz_logmap_refined if _has_float64(x, y) else formulas.lorentz_logmap
+    return call(formula, x, y, checked(c))[0]
+
+
+def expmap0(v: Tensor, c: Curvature = 1.0) -> Tensor:
+    """`expmap` at the origin, where a tangent vector is (0, v₁, ..., vₙ)."""
+    return call(formulas.lorentz_expmap0, v, checked(c))[0]
+
+
+def logmap0(y: Tensor, c: Curvature = 1.0) -> Tensor:
+    """`logmap` at the origin."""
+    return call(formulas.lorentz_logmap0, y, checked(c))[0]
+
+
+def dist(x: Tensor, y: Tensor, c: Curvature = 1.0) -> Tensor:
+    """The geodesic distance, without the last axis. Its gradient at x = y is zero."""
+    formula = formulas.lorentz_dist_refined if _has_float64(x, y) else formulas.lorentz_dist
+    return call(formula, x, y, checked(c))[0].squeeze(-1)
+
+
+def cdist(x: Tensor, y: Tensor, c: Curvature = 1.0) -> Tensor:
+    """The distances (..., N, M) between x (..., N, n + 1) and y (..., M, n + 1), for one c."""
+    return pairwise.cdist(_HYPERBOLOID, x, y, c)
+
+
+def proju(x: Tensor, v: Tensor, c: Curvature = 1.0) -> Tensor:
+    """The part of any vector v that is tangent at x: v + c⟨x, v⟩x."""
+    return call(formulas.lorentz_proju, x, v, checked(c))[0]
+
+
+def transp(x: Tensor, y: Tensor, v: Tensor, c: Curvature = 1.0) -> Tensor:
+    """The tangent vector v, carried from x to y along their geodesic."""
+    formula = formulas.lorentz_transp_refined if _has_float64(x, y, v) else formulas.lorentz_transp
+    return call(formula, x, y, v, checked(c))[0]
+
+
+def to_poincare(x: Tensor, c: Curvature = 1.0) -> Tensor:
+    """The same point (..., n) in the Poincaré ball of the same curvature."""
+    return call(formulas.to_poincare, x, checked(c), margin(x))[0]
+
+
+def from_poincare(x: Tensor, c: Curvature = 1.0) -> Tensor:
+    """The inverse of `to_poincare`. A point on or outside the ball's edge gives NaN."""
+    return call(formulas.from_poincare, x, checked(c))[0]
+
+
+def _has_float64(*operands: Tensor) -> bool:
+    return torch.float64 in [getattr(x, "dtype", None) for x in operands]
+
+
+_HYPERBOLOID = pairwise.Space(dist, formulas.lorentz_chart, first=1)

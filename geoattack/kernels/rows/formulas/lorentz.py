@@ -1,0 +1,153 @@
+"""The hyperboloid. Points and tangent vectors are read by their space coordinates, which fix the time coordinate.
+
+Far out, a Lorentz product is a small difference of huge numbers. These forms confine that cancellation to the area
+that two vectors span. One sweep gives it with an error of 1e-16 c‖x‖² in the result, which float32 operands cannot
+see. The `_refined` formulas, for float64 operands, spend a second sweep on it.
+"""
+
+from geoattack.kernels.rows.formula import Point, Row, Scalar, formula
+from geoattack.kernels.rows.graph import Value, dot, lift, where
+from geoattack.kernels.rows.hyperbolic import (
+    arc_ratio,
+    asinh_ratio,
+    cosh_of_root,
+    distance,
+    gap,
+    held_inside,
+    sinh_ratio,
+)
+
+
+def _time_squared(p: Value, c: Value) -> Value:
+    return 1 / c + dot(p, p)
+
+
+def _across(p: Value, v: Value, c: Value, refined: bool) -> Value:
+    """v, less nearly all of its part along p if refined. Either spans the same area with p."""
+    return v - (dot(p, v) / _time_squared(p, c)).detach() * p if refined else v
+
+
+def _area_squared(p: Value, v: Value, c: Value, refined: bool) -> Value:
+    v = _across(p, v, c, refined)
+    area = dot(p, p) * dot(v, v) - dot(p, v) * dot(p, v)
+    return area - where(area < 0, area, 0).detach()
+
+
+def _excess(p: Value, q: Value, c: Value, refined: bool) -> Value:
+    """−c⟨x, y⟩ − 1: as written where that cancels little, and otherwise from y − x."""
+    w = q - p
+    times = (_time_squared(p, c) * _time_squared(q, c)).sqrt()
+    rest = 1 / c + (dot(p, q) if refined else dot(p, p) + dot(p, w))
+    from_difference = (dot(w, w) + c * _area_squared(p, w, c, refined)) / (times + rest)
+    return where(rest < (0.5 if refined else 1 - 2**-16) * times, c * (times - rest), from_difference)
+
+
+def _logmap(p: Value, q: Value, c: Value, refined: bool) -> Point:
+    w, excess = q - p, _excess(p, q, c, refined)
+    scale = arc_ratio(excess)
+    return scale * (dot(p, w) - excess * dot(p, p)) / _time_squared(p, c).sqrt(), scale * w - (scale * excess) * p
+
+
+def _expmap(p: Value, v: Value, c: Value, refined: bool) -> Point:
+    inverse_time = 1 / _time_squared(p, c).sqrt()
+    square = (dot(v, v) + c * _area_squared(p, v, c, refined)) * (inverse_time * inverse_time)
+    a, b = cosh_of_root(square), sinh_ratio(square)
+    return (a * _time_squared(p, c) + b * dot(p, v)) * inverse_time, a * p + b * v
+
+
+def _transp(p: Value, q: Value, v: Value, c: Value, refined: bool) -> Point:
+    """v + c⟨y, v⟩ (x + y) / (1 − c⟨x, y⟩)."""
+    w, excess = q - p, _excess(p, q, c, refined)
+    x_time, y_time = _time_squared(p, c).sqrt(), _time_squared(q, c).sqrt()
+    # ⟨y, v⟩ = ⟨log, v⟩ for the tangent vector log = w − excess·p, and the excess drops out of the areas.
+    w_across, v_across = _across(p, w, c, refined), _across(p, v, c, refined)
+    areas = dot(p, p) * dot(w_across, v_across) - dot(p, w_across) * dot(p, v_across)
+    scale = (dot(w, v) - excess * dot(p, v) + c * areas) / (_time_squared(p, c) * (2 + excess))
+    return dot(p, v) / x_time + scale * (x_time + y_time), v + scale * (p + q)
+
+
+@formula(parameters=("c",))
+def lorentz_dist(x: Point, y: Point, c: Scalar) -> Scalar:
+    return distance(_excess(x[1], y[1], c, refined=False), c)
+
+
+@formula(parameters=("c",))
+def lorentz_dist_refined(x: Point, y: Point, c: Scalar) -> Scalar:
+    return distance(_excess(x[1], y[1], c, refined=True), c)
+
+
+@formula(parameters=("c",))
+def lorentz_logmap(x: Point, y: Point, c: Scalar) -> Point:
+    return _logmap(x[1], y[1], c, refined=False)
+
+
+@formula(parameters=("c",))
+def lorentz_logmap_refined(x: Point, y: Point, c: Scalar) -> Point:
+    return _logmap(x[1], y[1], c, refined=True)
+
+
+@formula(parameters=("c",))
+def lorentz_expmap(x: Point, v: Point, c: Scalar) -> Point:
+    return _expmap(x[1], v[1], c, refined=False)
+
+
+@formula(parameters=("c",))
+def lorentz_expmap_refined(x: Point, v: Point, c: Scalar) -> Point:
+    return _expmap(x[1], v[1], c, refined=True)
+
+
+@formula(parameters=("c",))
+def lorentz_transp(x: Point, y: Point, v: Point, c: Scalar) -> Point:
+    return _transp(x[1], y[1], v[1], c, refined=False)
+
+
+@formula(parameters=("c",))
+def lorentz_transp_refined(x: Point, y: Point, v: Point, c: Scalar) -> Point:
+    return _transp(x[1], y[1], v[1], c, refined=True)
+
+
+@formula(parameters=("c",))
+def lorentz_lift(space: Row, c: Scalar) -> Point:
+    return _time_squared(space, c).sqrt(), space
+
+
+@formula()
+def lorentz_inner(u: Point, v: Point) -> Scalar:
+    return dot(u[1], v[1]) - u[0] * v[0]
+
+
+@formula(parameters=("c",))
+def lorentz_proju(x: Point, v: Point, c: Scalar) -> Point:
+    time = _time_squared(x[1], c).sqrt()
+    scale = c * (dot(x[1], v[1]) - time * v[0])
+    return v[0] + scale * time, v[1] + scale * x[1]
+
+
+@formula(parameters=("c",))
+def lorentz_expmap0(v: Point, c: Scalar) -> Point:
+    square = c * dot(v[1], v[1])
+    return cosh_of_root(square) * (1 / c.sqrt()), sinh_ratio(square) * v[1]
+
+
+@formula(parameters=("c",))
+def lorentz_logmap0(x: Point, c: Scalar) -> Point:
+    return lift(0), asinh_ratio(c * dot(x[1], x[1])) * x[1]
+
+
+@formula(parameters=("c", "margin"))
+def to_poincare(x: Point, c: Scalar, margin: Scalar) -> Row:
+    scale = 1 / (1 + (1 + c * dot(x[1], x[1])).sqrt())
+    return (scale * held_inside(2 * scale, margin)) * x[1]
+
+
+@formula(parameters=("c",))
+def from_poincare(x: Row, c: Scalar) -> Point:
+    scale = 2 / gap(x, c)
+    return (scale - 1) * (1 / c.sqrt()), scale * x
+
+
+@formula(parameters=("c",))
+def lorentz_chart(x: Point, c: Scalar) -> tuple[Scalar, Scalar]:
+    """The (height, scale) that put x on the unit hyperboloid, at (1 + height, scale·space)."""
+    square = c * dot(x[1], x[1])
+    return square / (1 + (1 + square).sqrt()), c.sqrt()

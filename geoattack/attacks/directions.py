@@ -1,5 +1,6 @@
 """Directions: which way each sample goes from where it is."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -30,19 +31,20 @@ class Angular:
     there is no angular shift, or none yet, the loss gradient stands in.
     """
 
-    def __init__(self, features: Model | None, probe: bool) -> None:
-        self.features, self.probe = features, probe
+    def __init__(
+        self, features: Model | None, probe: bool, to_tangent: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        self.features, self.probe, self.to_tangent = features, probe, to_tangent
         self._previous: Tensor | None = None
 
     def __call__(self, problem: "Problem", iterate: "Iterate", size: Tensor) -> Tensor:
-        h = iterate.output if self.features is None else problem.victim.run(self.features, iterate.point)
+        h = self._representation(problem, iterate.point, iterate.output)
         here = h.detach()
         if self.probe:
             gradient = problem.gradient(iterate, retain=True)
             with torch.no_grad():
                 probe = problem.ball.point(problem.ball.advance(iterate.state, gradient, size, None))
-                there = problem.forward(probe) if self.features is None else problem.victim.run(self.features, probe)
-            angular, usable = _angular_shift(here, there - here)
+                angular, usable = _angular_shift(here, self._representation(problem, probe) - here)
             direction = problem.victim.gradient(h, iterate.point, angular)
             return choose(usable & (peak(direction) > 0), direction, gradient)
 
@@ -53,9 +55,16 @@ class Angular:
         if self.features is not None:
             direction = problem.victim.gradient(h, iterate.point, angular)
             return problem.watch(choose(usable, direction, problem.gradient(iterate)))
-        # One backward pass serves both kinds of sample.
-        (slope,) = torch.autograd.grad(iterate.total, h, retain_graph=True)
-        return problem.watch(problem.victim.gradient(h, iterate.point, choose(usable, angular, slope)))
+        # One backward pass through the model serves both kinds of sample.
+        (turn,) = torch.autograd.grad(h, iterate.output, angular, retain_graph=True)
+        (slope,) = torch.autograd.grad(iterate.total, iterate.output, retain_graph=True)
+        return problem.watch(problem.victim.gradient(iterate.output, iterate.point, choose(usable, turn, slope)))
+
+    def _representation(self, problem: "Problem", point: Tensor, output: Tensor | None = None) -> Tensor:
+        if self.features is None:
+            return problem.objective.representation(problem.forward(point) if output is None else output)
+        h = problem.victim.run(self.features, point)
+        return h if self.to_tangent is None else self.to_tangent(h)
 
 
 def _angular_shift(h: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:

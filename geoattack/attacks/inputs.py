@@ -50,6 +50,13 @@ def as_lengths(name: str, lengths: Any, x: Tensor) -> Tensor:
     return values.to(x.device).expand(len(x))
 
 
+def as_curvature(c: Any) -> float:
+    value = as_tensor(c)
+    if value.numel() != 1 or not 0 < value.item() < torch.inf:
+        raise ValueError(f"c is minus the curvature, and must be one positive number, not {c}")
+    return float(value)
+
+
 def require_choice(name: str, value: object, choices: Any) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -1,8 +1,9 @@
 """The published attacks.
 
-Each takes a model (any callable that returns logits, or a fitted skorch classifier), a batch `x`, and labels `y` (None:
-the model's own predictions), and returns the adversarial batch as a tensor with x's shape, dtype and device. `eps`
-and `step_size` are one number, or one for each sample. All share the keyword options of `Options`.
+Each takes a model (any callable that returns logits, or a fitted skorch classifier), a batch `x`, and labels `y`, and
+returns the adversarial batch as a tensor with x's shape, dtype and device. `y` may also be None, for the model's own
+predictions, or an `Objective`, such as that of retrieval. `eps` and `step_size` are one number, or one for each sample.
+All share the keyword options of `Options`.
 """
 
 import warnings
@@ -11,27 +12,30 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from torch import Tensor, nn
 
-from geoattack.attacks.balls import NORMS, BoundsOption, make_ball
+from geoattack.attacks.balls import BoundsOption, Norm, make_ball
 from geoattack.attacks.directions import Angular, Direction, steepest
-from geoattack.attacks.inputs import as_labels, as_lengths, as_tensor, require_choice, require_count
+from geoattack.attacks.inputs import as_curvature, as_labels, as_lengths, as_tensor, require_choice, require_count
 from geoattack.attacks.loop import Best, Problem, finish_best, search
 from geoattack.attacks.objectives import Criterion, CrossEntropy, Objective, require_logits
-from geoattack.attacks.readouts import LogProbabilities
+from geoattack.attacks.readouts import LogProbabilities, ToTangent, tangent_readout
 from geoattack.attacks.schedules import Fixed
 from geoattack.attacks.victim import Model, borrow
 
 Keep = Literal["best", "last"]
+Output = Literal["tangent", "poincare", "lorentz"]
 
 
 class Options(TypedDict, total=False):
-    norm: str
-    """The ball: "linf" (the default, but for `rpgd`), "l2", "airm" or "frobenius"."""
+    norm: Norm
+    """The ball: "linf" (the default, but for `rpgd`), "l2", "airm", "frobenius", "poincare" or "lorentz"."""
     bounds: BoundsOption
     """The range of valid input: (0, 1) by default for "linf" and "l2". None for data that are not images."""
     targeted: bool
     """If true, `y` holds the classes that the model should be made to predict."""
     seed: int
     """Seeds the random start, and a model that draws random numbers. The default is 0."""
+    c: float | Tensor
+    """Minus the curvature, of hyperbolic input or output. The default is 1."""
 
 
 def fgsm(model: Any, x: Any, y: Any = None, eps: Any = 8 / 255, **options: Unpack[Options]) -> Tensor:
@@ -59,13 +63,22 @@ def pgd(
 
 
 def agsm(
-    model: Any, x: Any, y: Any = None, eps: Any = 8 / 255, *, features: Model | None = None, **options: Unpack[Options]
+    model: Any,
+    x: Any,
+    y: Any = None,
+    eps: Any = 8 / 255,
+    *,
+    features: Model | None = None,
+    output: Output = "tangent",
+    **options: Unpack[Options],
 ) -> Tensor:
     """The angular gradient sign method (arXiv:2511.12985): one step that turns the representation about the origin.
 
-    `features` maps x to that representation; by default it is the model's output.
+    `features` maps x to that representation; by default it is the model's output. `output` says where it lies:
+    a point on the ball or the hyperboloid of curvature −`c` is first passed through log₀.
     """
-    return _attack(model, x, y, eps, Angular(features, probe=True), steps=1, step_size=eps, keep="last", **options)
+    direction, readout = _angular(y, features, True, output, options.get("c", 1))
+    return _attack(model, x, y, eps, direction, steps=1, step_size=eps, keep="last", readout=readout, **options)
 
 
 def pagd(
@@ -78,6 +91,7 @@ def pagd(
     *,
     shift: Literal["probe", "previous"] = "probe",
     features: Model | None = None,
+    output: Output = "tangent",
     random_start: bool | None = None,
     keep: Keep = "best",
     **options: Unpack[Options],
@@ -90,7 +104,8 @@ def pagd(
     require_choice("shift", shift, ("probe", "previous"))
     probe = shift == "probe"
     random_start = probe if random_start is None else random_start
-    return _attack(model, x, y, eps, Angular(features, probe), steps, step_size, keep, random_start, **options)
+    direction, readout = _angular(y, features, probe, output, options.get("c", 1))
+    return _attack(model, x, y, eps, direction, steps, step_size, keep, random_start, readout=readout, **options)
 
 
 def rpgd(
@@ -139,6 +154,13 @@ def spd_rpgd_attack(
 ATTACKS: dict[str, Callable[..., Tensor]] = {"fgsm": fgsm, "pgd": pgd, "agsm": agsm, "pagd": pagd, "rpgd": rpgd}
 
 
+def _angular(y: Any, features: Model | None, probe: bool, output: Output, c: Any) -> tuple[Angular, ToTangent | None]:
+    """The direction, and the readout of a model whose own output is the hyperbolic representation."""
+    to_tangent = tangent_readout(output, c)
+    own_output = features is None and not isinstance(y, Objective)  # an objective reads the output in its own way
+    return Angular(features, probe, to_tangent), to_tangent if own_output else None
+
+
 def _attack(
     model: Any,
     x: Any,
@@ -152,13 +174,15 @@ def _attack(
     *,
     steps_per_eps: int = 4,
     criterion: Callable[[Tensor, Tensor], Tensor] | None = None,
-    norm: str = "linf",
+    readout: Callable[[Tensor], Tensor] | None = None,
+    norm: Norm = "linf",
     bounds: BoundsOption = "auto",
     targeted: bool = False,
     seed: int = 0,
+    c: float | Tensor = 1,
 ) -> Tensor:
     require_choice("keep", keep, ("best", "last"))
-    require_choice("norm", norm, NORMS)
+    curvature = as_curvature(c)
     require_count("the number of steps", steps)
     if targeted and y is None:
         raise ValueError("a targeted attack needs y, the classes to aim at")
@@ -170,8 +194,10 @@ def _attack(
         if not len(x):
             return victim.hand_back(x.clone())
 
-        ball = make_ball(norm, x, bounds, reach=(radius + size).max().item())
-        problem = Problem(victim, ball, objective, LogProbabilities() if victim.from_skorch and not criterion else None)
+        ball = make_ball(norm, x, bounds, curvature, reach=(radius + size).max().item())
+        if victim.from_skorch and not (criterion or readout):
+            readout = LogProbabilities()
+        problem = Problem(victim, ball, objective, readout)
         steps = steps if radius.any() else 0
         if not steps or (y is None and random_start):
             problem.observe(ball.origin())  # checks the labels, or takes them from the clean input
@@ -199,6 +225,10 @@ def _objective(
         require_logits(output)
         return aim(output.argmax(1))
 
+    if isinstance(y, Objective):
+        if targeted:
+            raise ValueError("an objective says for itself whether it is targeted, so leave out `targeted`")
+        return y
     if y is None:
         return aim_at_predictions
     targets = as_tensor(y)

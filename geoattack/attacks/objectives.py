@@ -27,6 +27,10 @@ class Objective(PerSample, ABC):
         """The number to differentiate. If samples are `coupled`, their weights in it matter, and it ranks batches."""
         return loss.sum()
 
+    def representation(self, output: Tensor) -> Tensor:
+        """What the angular attacks turn, unless the user names other features: a tangent vector at the origin."""
+        return output
+
 
 class Classification(Objective):
     """Make the prediction differ from the label or, if `targeted`, equal it."""

@@ -3,6 +3,10 @@
 import torch
 from torch import Tensor
 
+from geoattack.attacks.balls.hyperbolic import require_in_ball, require_on_hyperboloid
+from geoattack.attacks.inputs import as_curvature, require_choice
+from geoattack.geometry import lorentz, poincare
+
 
 def are_probabilities(output: Tensor) -> bool:
     return output.ndim == 2 and bool((output >= 0).all() and ((output.sum(1) - 1).abs() < 1e-3).all())
@@ -17,3 +21,22 @@ class LogProbabilities:
         if self.needed is None:
             self.needed = are_probabilities(output)
         return output.clamp(min=torch.finfo(output.dtype).tiny).log() if self.needed else output
+
+
+class ToTangent:
+    """log₀ of points on the ball or the hyperboloid. The time coordinate, which is zero there, is dropped."""
+
+    def __init__(self, space: str, c: float) -> None:
+        self.space, self.c, self._checked = space, c, False
+
+    def __call__(self, points: Tensor) -> Tensor:
+        on_ball = self.space == "poincare"
+        if not self._checked:
+            (require_in_ball if on_ball else require_on_hyperboloid)(points.detach(), self.c, "has an output that ")
+            self._checked = True
+        return poincare.logmap0(points, self.c) if on_ball else lorentz.logmap0(points, self.c)[..., 1:]
+
+
+def tangent_readout(output: str, c: object) -> ToTangent | None:
+    require_choice("output", output, ("tangent", "poincare", "lorentz"))
+    return None if output == "tangent" else ToTangent(output, as_curvature(c))

@@ -9,7 +9,7 @@ import geoattack as ga
 from tests.support import airm_distance, random_spd
 
 SPD_NORMS = ("airm", "frobenius")
-EPS = {"linf": 0.05, "l2": 0.3, "airm": 0.5, "frobenius": 0.8}
+EPS = {"linf": 0.05, "l2": 0.3, "airm": 0.5, "frobenius": 0.8, "poincare": 0.4, "lorentz": 0.4}
 STEPS = 3
 ATTACKS = {
     "fgsm": ga.fgsm,
@@ -27,12 +27,22 @@ def distance(norm, x, x_adv):
     change = (x_adv.double() - x.double()).flatten(1)
     if norm == "airm":
         return airm_distance(x, x_adv)
+    if norm in ("poincare", "lorentz"):
+        a, b = (p.double().flatten(1) for p in (x, x_adv))
+        if norm == "lorentz":  # to the ball, from the space coordinates
+            a, b = (p[:, 1:] / (1 + (1 + p[:, 1:].square().sum(1, keepdim=True)).sqrt()) for p in (a, b))
+        return 2 * ((a - b).norm(dim=1) / ((1 - a.square().sum(1)) * (1 - b.square().sum(1))).sqrt()).asinh()
     return change.abs().amax(1) if norm == "linf" else change.norm(dim=1)
 
 
 def samples(norm, count):
     if norm in SPD_NORMS:
         return random_spd(count, n=4, condition=30).float()
+    if norm == "poincare":
+        return nn.functional.normalize(torch.randn(count, 16)) * torch.linspace(0, 0.9, count)[:, None]
+    if norm == "lorentz":
+        space = torch.randn(count, 15) * torch.linspace(0, 0.5, count)[:, None]
+        return torch.cat([(1 + space.square().sum(1, keepdim=True)).sqrt(), space], 1)
     return (1.4 * torch.rand(count, 1, 4, 4) - 0.2).clamp(0, 1)  # many pixels on the bounds
 
 
@@ -68,6 +78,8 @@ class Case:
             assert (torch.linalg.eigvalsh(x_adv.double()) > 0).all()
         elif self.norm in ("linf", "l2"):
             assert x_adv.min() >= 0 and x_adv.max() <= 1
+        elif self.norm == "lorentz":
+            torch.testing.assert_close(x_adv[:, 0], (1 + x_adv[:, 1:].square().sum(1)).sqrt())
 
     def assert_moved(self, x_adv):
         assert (distance(self.norm, self.x, x_adv) > self.eps / 10).all()

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*zero or NaN gradient")
 
 # Triton's interpreter takes seconds for one SPD attack. There, each kernel is reached once; a GPU runs everything.
 INTERPRETED = {("agsm", "linf"), ("pgd", "linf"), ("pagd", "l2"), ("rpgd", "airm"), ("fgsm", "frobenius")}
+INTERPRETED |= {("pagd_previous", "poincare"), ("fgsm", "lorentz")}
 
 
 def over(norms=tuple(EPS), names=tuple(ATTACKS)):
@@ -224,7 +225,7 @@ def test_10_bad_input_names_the_sample_and_the_cause(case):
     with pytest.raises(ValueError, match="one label for each of the 6 samples"):
         case(y=case.y[:5])
     with pytest.raises(ValueError, match="shape"):
-        case(x=case.x[..., :3])
+        case(x=case.x[..., :3] if case.norm != "lorentz" else case.x[:, :1])
     for eps in (-1, torch.nan, torch.inf, [0.1, 0.2]):
         with pytest.raises(ValueError, match="eps must be"):
             case(eps=eps)
@@ -233,4 +234,9 @@ def test_10_bad_input_names_the_sample_and_the_cause(case):
             case(x=with_entry(0, -1.0))
         with pytest.raises(ValueError, match="sample 4 is not symmetric"):
             case(x=with_entry(1, 50.0))
+    if case.norm in ("poincare", "lorentz"):
+        with pytest.raises(ValueError, match=r"sample 4 (lies outside the Poincaré ball|is not on the hyperboloid)"):
+            case(x=with_entry(1, 2.0))
+    with pytest.raises(ValueError, match="curvature"):
+        case(c=0)
     assert case(x=case.x[:0], y=case.y[:0]).shape == case.x[:0].shape

@@ -79,9 +79,8 @@ def test_peak_memory_does_not_grow_with_the_steps():
 
     def peak(steps):
         with torch.profiler.profile(profile_memory=True) as profile:
-            ga.rpgd(model, x, steps=steps)
+            ga.rpgd(model, x, steps=steps, step_size=1e-3)  # stays inside, so finishing takes the same memory
         changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
         return torch.tensor([event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0).max()
 
-    assert peak(10) > x.nbytes
-    assert peak(70) - peak(10) < 2 * x.nbytes  # less than one step's state; finishing varies a little with the result
+    assert x.nbytes < peak(60) <= 1.01 * peak(8)

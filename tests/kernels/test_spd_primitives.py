@@ -328,6 +328,7 @@ def test_empty_batch(run, name):
 
 
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (5, 9), (22, 7), (33, 33)])
+@each_dtype
 def test_congruence(run, n, k, dtype):
     x, w = torch.randn(5, n, n, dtype=dtype), torch.randn(k, n, dtype=dtype).T
     assert relative_error(run("congruence", x.mT, w), w.T.double() @ x.mT.double() @ w.double()) < tolerance(x)

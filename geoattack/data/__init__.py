@@ -1,5 +1,8 @@
-"""Data that ships with the package."""
+"""Readers for users' data files, and the data that ships with the package."""
 
+from geoattack.data.dataset import Dataset
+from geoattack.data.options import DataError
+from geoattack.data.reader import load
 from geoattack.data.samples import Split, digits, emg
 
-__all__ = ["Split", "digits", "emg"]
+__all__ = ["DataError", "Dataset", "Split", "digits", "emg", "load"]

@@ -70,3 +70,16 @@ def trained_spd_learn(name):
     ga.train(model.classifier, features - mean, y[~test], epochs=100, batch_size=len(x), learning_rate=0.02)
     model.classifier.bias.data -= model.classifier.weight.data @ mean
     return model.eval(), x[test], y[test]
+
+
+def saved_bytes(model, x):
+    """The memory that a forward pass keeps for the backward pass."""
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        model(x)
+    return sum(storage.nbytes() for storage in kept.values())

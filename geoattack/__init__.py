@@ -12,6 +12,13 @@ if TYPE_CHECKING:
     from geoattack.attacks.named import pgd as pgd
     from geoattack.attacks.named import rpgd as rpgd
     from geoattack.attacks.named import spd_rpgd_attack as spd_rpgd_attack
+    from geoattack.attacks.nearest import min_distance as min_distance
+    from geoattack.evaluation.certificates import certify as certify
+    from geoattack.evaluation.report import Report as Report
+    from geoattack.evaluation.verdict import evaluate as evaluate
+    from geoattack.attacks.retrieval import retrieval_objective as retrieval_objective
+    from geoattack.evaluation.retrieval import evaluate_retrieval as evaluate_retrieval
+    from geoattack.evaluation.retrieval_report import RetrievalReport as RetrievalReport
     from geoattack.geometry import lorentz as lorentz
     from geoattack.geometry import poincare as poincare
     from geoattack.geometry import spd as spd
@@ -26,6 +33,13 @@ _MODULES = {"data": "data", "models": "models", **{name: f"geometry.{name}" for 
 _MEMBERS = {
     **dict.fromkeys(["agsm", "fgsm", "pagd", "pgd", "rpgd", "spd_rpgd_attack"], "attacks.named"),
     "radial_angular": "geometry.radial",
+    "min_distance": "attacks.nearest",
+    "retrieval_objective": "attacks.retrieval",
+    "evaluate_retrieval": "evaluation.retrieval",
+    "RetrievalReport": "evaluation.retrieval_report",
+    "certify": "evaluation.certificates",
+    "evaluate": "evaluation.verdict",
+    "Report": "evaluation.report",
     "train": "training",
     "backend": "kernels.dispatch",
 }

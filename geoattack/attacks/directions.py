@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor
 
-from geoattack.attacks.per_sample import as_rows, choose, peak
+from geoattack.attacks.balls.flat import FlatBall, LinfBall
+from geoattack.attacks.per_sample import PerSample, as_rows, choose, peak, per_row
 from geoattack.attacks.victim import Model
 from geoattack.geometry.radial import radial_angular
 
@@ -24,7 +25,7 @@ def steepest(problem: "Problem", iterate: "Iterate", size: Tensor) -> Tensor:
     return problem.gradient(iterate)
 
 
-class Angular:
+class Angular(PerSample):
     """AGSM's direction: J(x)ᵀ·v_ang, for the angular part of a shift of the representation h.
 
     With `probe`, the shift is that of a step along the loss gradient; otherwise it is that of the last step. Where
@@ -62,9 +63,54 @@ class Angular:
 
     def _representation(self, problem: "Problem", point: Tensor, output: Tensor | None = None) -> Tensor:
         if self.features is None:
-            return problem.objective.representation(problem.forward(point) if output is None else output)
+            return problem.objective.representation(problem.victim(point) if output is None else output)
         h = problem.victim.run(self.features, point)
         return h if self.to_tangent is None else self.to_tangent(h)
+
+
+class Proposal(PerSample):
+    """A direction without gradients, for steps from the centre: the best one so far, changed at random in one patch.
+
+    Patches shrink over the `steps` of the run. On images they are squares of one colour, as in the Square attack
+    (Andriushchenko et al., 2020); otherwise, random subsets of the coordinates.
+    """
+
+    def __init__(self, steps: int, generator: torch.Generator) -> None:
+        self.steps, self.generator, self.taken = steps, generator, 0
+
+    def __call__(self, problem: "Problem", iterate: "Iterate", size: Tensor) -> Tensor:
+        ball, noise = problem.ball, problem.ball.noise(self.generator)
+        loss = (iterate.total if problem.victim.coupled else iterate.loss).nan_to_num(-torch.inf)
+        image = isinstance(ball, FlatBall) and noise.ndim == 4
+        if not self.taken:
+            self._kept, self._loss = noise, torch.full_like(loss, -torch.inf)  # the centre is no direction
+            self._tried = noise[:, :, :1].expand_as(noise) if image else noise
+        else:
+            better = loss >= self._loss  # a tie moves on, across a plateau
+            self._kept, self._loss = choose(better, self._tried, self._kept), loss.maximum(self._loss)
+            share = 0.6 / (1 + 100 * self.taken / self.steps)
+            if image:
+                patch, noise = self._square(noise, share), noise[:, :, :1, :1]
+            else:
+                draws = torch.rand(noise.shape, device=noise.device, generator=self.generator)
+                patch = draws < max(share, 1.5 / noise[0].numel())
+            if isinstance(ball, LinfBall):  # only signs matter, so make sure that some change
+                changed = torch.where(patch, noise if image else -self._kept, self._kept)
+            else:
+                changed = self._kept + patch * noise * per_row(as_rows(self._kept).square().mean(1).sqrt(), noise)
+            self._tried = changed
+        self.taken += 1
+        return ball.isotropic(self._tried)
+
+    def _square(self, images: Tensor, share: float) -> Tensor:
+        """A mask (batch, 1, height, width) that covers about this share of each image."""
+        bands = []
+        for length in images.shape[2:]:
+            side = max(1, round(length * share**0.5))
+            start = torch.randint(length - side + 1, (len(images), 1), device=images.device, generator=self.generator)
+            offset = torch.arange(length, device=images.device) - start
+            bands.append((offset >= 0) & (offset < side))
+        return bands[0][:, None, :, None] & bands[1][:, None, None, :]
 
 
 def _angular_shift(h: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:

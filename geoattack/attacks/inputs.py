@@ -40,6 +40,12 @@ def as_labels(y: Any, x: Tensor) -> Tensor:
     return labels.flatten().long()
 
 
+def as_optional_labels(y: Any, x: Tensor, targeted: bool) -> Tensor | None:
+    if y is None and targeted:
+        raise ValueError("a targeted attack needs y, the classes to aim at")
+    return None if y is None else as_labels(y, x)
+
+
 def as_lengths(name: str, lengths: Any, x: Tensor) -> Tensor:
     """A budget or step size, given once or for each sample, as float64 (batch,)."""
     values = as_tensor(lengths).double()

@@ -1,15 +1,17 @@
 """The one attack loop. It joins a ball, an objective, a direction and a schedule, and reads nothing back in a step."""
 
+import warnings
 from collections.abc import Callable
+from copy import copy
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from geoattack.attacks.balls import Ball, State
-from geoattack.attacks.directions import Direction
+from geoattack.attacks.directions import Direction, Proposal
 from geoattack.attacks.objectives import Objective
-from geoattack.attacks.per_sample import choose, peak
+from geoattack.attacks.per_sample import PerSample, choose, indices, peak
 from geoattack.attacks.schedules import Schedule
 from geoattack.attacks.victim import Victim
 
@@ -25,20 +27,14 @@ class Iterate(NamedTuple):
     total: Tensor
 
 
-class Problem:
+class Problem(PerSample):
     """A model, a ball round each sample, and what to achieve there.
 
-    `objective` may be a function of the first output. `readout` turns the model's output into the objective's input.
+    `objective` may be a function of the first output.
     """
 
-    def __init__(
-        self,
-        victim: Victim,
-        ball: Ball,
-        objective: Objective | Callable[[Tensor], Objective],
-        readout: Callable[[Tensor], Tensor] | None = None,
-    ) -> None:
-        self.victim, self.ball, self._objective, self.readout = victim, ball, objective, readout
+    def __init__(self, victim: Victim, ball: Ball, objective: Objective | Callable[[Tensor], Objective]) -> None:
+        self.victim, self.ball, self._objective = victim, ball, objective
         self.stalled = torch.zeros(len(ball.x), dtype=torch.bool, device=ball.x.device)  # met a zero or NaN gradient
         self._checked = False
 
@@ -47,15 +43,17 @@ class Problem:
         assert isinstance(self._objective, Objective), "nothing has been observed yet"
         return self._objective
 
-    def forward(self, point: Tensor) -> Tensor:
-        output = self.victim(point)
-        return output if self.readout is None else self.readout(output)
+    def aiming(self, objective: Objective) -> "Problem":
+        """The same problem with another objective. Stalled gradients are recorded for both."""
+        other = copy(self)
+        other._objective = objective
+        return other
 
     def observe(self, state: State, differentiable: bool = False) -> Iterate:
         point = self.ball.point(state).detach().requires_grad_(differentiable)
         coupled = self.victim.coupled
         with torch.set_grad_enabled(differentiable):
-            output = self.forward(point)
+            output = self.victim(point)
             if not self._checked:
                 if not isinstance(self._objective, Objective):
                     self._objective = self._objective(output.detach())
@@ -74,17 +72,19 @@ class Problem:
         return gradient
 
 
-class Best:
+class Best(PerSample):
     """Each sample's best iterate: a fooling one first, then the highest loss. Coupled samples share one verdict."""
 
     def __init__(self, coupled: bool) -> None:
         self.coupled = coupled
         self.state: State = ()
 
+    def score(self, iterate: Iterate) -> tuple[Tensor, Tensor]:
+        """What to compare first, and what breaks a tie."""
+        return (iterate.fooled.sum(), iterate.total.detach()) if self.coupled else (iterate.fooled, iterate.loss)
+
     def update(self, iterate: Iterate) -> None:
-        fooled, loss = iterate.fooled, iterate.loss
-        if self.coupled:
-            fooled, loss = fooled.sum(), iterate.total.detach()
+        fooled, loss = self.score(iterate)
         loss = loss.nan_to_num(-torch.inf, torch.inf, -torch.inf)
         if not self.state:
             self.state, self.fooled, self.loss = iterate.state, fooled, loss
@@ -98,11 +98,47 @@ def search(problem: Problem, start: State, direction: Direction, schedule: Sched
     """Take `steps` steps, showing `best` each iterate on the way. Returns the last state, which it has not seen."""
     state = start
     for _ in range(steps):
-        iterate = problem.observe(state, differentiable=True)
+        iterate = problem.observe(state, differentiable=not isinstance(direction, Proposal))
         best.update(iterate)
         state = schedule.advance(problem, iterate, direction(problem, iterate, schedule.size), best)
         del iterate  # its graph, or two would be alive during the next forward pass
     return state
+
+
+def search_until(
+    problem: Problem,
+    start: State,
+    direction: Direction,
+    schedule: Schedule,
+    steps: int,
+    best: Best,
+    done: Callable[[Best], Tensor] = lambda best: best.fooled,
+) -> Best:
+    """`search` that looks every few steps for samples that are `done`, and drops them. Returns every sample's best."""
+    if best.coupled:
+        best.update(problem.observe(search(problem, start, direction, schedule, steps, best)))
+        return best
+    state, stalled, taken = start, problem.stalled, 0
+    rows = torch.arange(len(stalled), device=stalled.device)
+    parts: list[tuple[Tensor, Best]] = []
+    while len(rows):
+        stretch = min(steps - taken, 2 + taken // 4)  # often at first, when most samples fall
+        state, taken = search(problem, state, direction, schedule, stretch, best), taken + stretch
+        if taken == steps:
+            best.update(problem.observe(state))
+        leaving = done(best) | (taken == steps)
+        stalled[rows] |= problem.stalled
+        if leaving.any():
+            parts.append((rows[leaving], best[indices(leaving)]))
+            stay = indices(~leaving)
+            rows, problem, best, schedule = rows[stay], problem[stay], best[stay], schedule[stay]
+            state = tuple(tensor[stay] for tensor in state)
+            direction = direction[stay] if isinstance(direction, PerSample) else direction
+    order, result = torch.cat([rows for rows, _ in parts]).argsort(), Best(coupled=False)
+    result.state = tuple(torch.cat(pieces)[order] for pieces in zip(*(part.state for _, part in parts), strict=True))
+    result.fooled = torch.cat([part.fooled for _, part in parts])[order]
+    result.loss = torch.cat([part.loss for _, part in parts])[order]
+    return result
 
 
 def finish_best(problem: Problem, best: Best, last: State, radius: Tensor) -> Tensor:
@@ -118,3 +154,13 @@ def finish_best(problem: Problem, best: Best, last: State, radius: Tensor) -> Te
         for rival in (ball.finish(last, radius), ball.x):
             finished.update(problem.observe((rival,)))
     return finished.state[0]
+
+
+def warn_of_stalled(stalled: Tensor, stacklevel: int) -> None:
+    if count := int(stalled.sum()):
+        warnings.warn(
+            f"{count} of {len(stalled)} samples had a zero or NaN gradient, so the attack could not follow it. If they "
+            "stay correct, that does not show that the model is robust: ga.evaluate also searches without gradients",
+            RuntimeWarning,
+            stacklevel=stacklevel + 1,
+        )

@@ -6,7 +6,6 @@ predictions, or an `Objective`, such as that of retrieval. `eps` and `step_size`
 All share the keyword options of `Options`.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, Unpack
 
@@ -14,8 +13,15 @@ from torch import Tensor, nn
 
 from geoattack.attacks.balls import BoundsOption, Norm, make_ball
 from geoattack.attacks.directions import Angular, Direction, steepest
-from geoattack.attacks.inputs import as_curvature, as_labels, as_lengths, as_tensor, require_choice, require_count
-from geoattack.attacks.loop import Best, Problem, finish_best, search
+from geoattack.attacks.inputs import (
+    as_curvature,
+    as_lengths,
+    as_optional_labels,
+    as_tensor,
+    require_choice,
+    require_count,
+)
+from geoattack.attacks.loop import Best, Problem, finish_best, search, warn_of_stalled
 from geoattack.attacks.objectives import Criterion, CrossEntropy, Objective, require_logits
 from geoattack.attacks.readouts import LogProbabilities, ToTangent, tangent_readout
 from geoattack.attacks.schedules import Fixed
@@ -184,8 +190,6 @@ def _attack(
     require_choice("keep", keep, ("best", "last"))
     curvature = as_curvature(c)
     require_count("the number of steps", steps)
-    if targeted and y is None:
-        raise ValueError("a targeted attack needs y, the classes to aim at")
     with borrow(model, x, seed) as victim:
         x = victim.x
         radius = as_lengths("eps", eps, x)
@@ -197,7 +201,8 @@ def _attack(
         ball = make_ball(norm, x, bounds, curvature, reach=(radius + size).max().item())
         if victim.from_skorch and not (criterion or readout):
             readout = LogProbabilities()
-        problem = Problem(victim, ball, objective, readout)
+        victim.readout = victim.readout or readout
+        problem = Problem(victim, ball, objective)
         steps = steps if radius.any() else 0
         if not steps or (y is None and random_start):
             problem.observe(ball.origin())  # checks the labels, or takes them from the clean input
@@ -205,13 +210,7 @@ def _attack(
         best = Best(victim.coupled)
         last = search(problem, start, direction, Fixed(size, radius), steps, best)
         result = ball.finish(last, radius) if keep == "last" else finish_best(problem, best, last, radius)
-        if stalled := int((problem.stalled & (radius > 0)).sum()):
-            warnings.warn(
-                f"{stalled} of {len(x)} samples had a zero or NaN gradient, so the attack could not follow it. "
-                "If they stay correct, that does not show that the model is robust",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+        warn_of_stalled(problem.stalled & (radius > 0), stacklevel=3)
         return victim.hand_back(result)
 
 
@@ -229,9 +228,9 @@ def _objective(
         if targeted:
             raise ValueError("an objective says for itself whether it is targeted, so leave out `targeted`")
         return y
-    if y is None:
-        return aim_at_predictions
-    targets = as_tensor(y)
-    if criterion is not None and targets.is_floating_point() and targets.shape[:1] == x.shape[:1]:
-        return aim(targets.to(x.device))
-    return aim(as_labels(targets, x))
+    if criterion is not None and y is not None:
+        targets = as_tensor(y)
+        if targets.is_floating_point() and targets.shape[:1] == x.shape[:1]:
+            return aim(targets.to(x.device))
+    labels = as_optional_labels(y, x, targeted)
+    return aim_at_predictions if labels is None else aim(labels)

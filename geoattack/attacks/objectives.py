@@ -81,6 +81,33 @@ class Margin(Classification):
         return self._lead(output, torch.amax)
 
 
+class Rival(Classification):
+    """One chosen class's logit less the label's own. A win by any other class counts too."""
+
+    def __init__(self, labels: Tensor, rivals: Tensor) -> None:
+        super().__init__(labels)
+        self.rivals = rivals
+
+    def loss(self, output: Tensor) -> Tensor:
+        return (output.gather(1, self.rivals[:, None]) - output.gather(1, self.labels[:, None]))[:, 0]
+
+
+class WholeBatch(Objective):
+    """For coupled samples: fool as many as can be, and spend nothing on those that are `settled` or well past."""
+
+    def __init__(self, margin: Margin, settled: Tensor, enough: float) -> None:
+        self.margin, self.settled, self.enough = margin, settled, enough
+
+    def check(self, output: Tensor) -> None:
+        self.margin.check(output)
+
+    def loss(self, output: Tensor) -> Tensor:
+        return -functional.softplus(-self.margin.loss(output), beta=1 / self.enough) * ~self.settled
+
+    def fooled(self, output: Tensor) -> Tensor:
+        return self.margin.fooled(output) | self.settled
+
+
 class Criterion(Objective):
     """The user's criterion gives the gradient. The margin picks the iterate, where the targets are classes."""
 
@@ -109,6 +136,20 @@ class Criterion(Objective):
             return Margin(self.targets.long())
         shares = self.targets.shape == output.shape and isinstance(self.criterion, torch.nn.CrossEntropyLoss)
         return Margin(self.targets.argmax(1)) if shares else None
+
+
+def contests(labels: Tensor, logits: Tensor, targeted: bool, most: int) -> list[Classification]:
+    """The margins to try one at a time: that of each of the `most` leading rivals, or that of the target."""
+    if targeted:
+        return [Margin(labels, targeted=True)]
+    others = logits.nan_to_num().scatter(1, labels[:, None], -torch.inf)
+    return [Rival(labels, rivals) for rivals in others.topk(min(most, logits.shape[1] - 1)).indices.T]
+
+
+def pick(options: list[Classification], choice: Tensor) -> Classification:
+    """For each sample, the one of `contests` that `choice` names."""
+    rivals = [option.rivals for option in options if isinstance(option, Rival)]
+    return Rival(options[0].labels, torch.stack(rivals, 1).gather(1, choice[:, None])[:, 0]) if rivals else options[0]
 
 
 def require_logits(output: Tensor) -> None:

@@ -1,5 +1,7 @@
 """Tensors whose first axis counts samples."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from typing import Self
 
@@ -8,14 +10,37 @@ from torch import Tensor
 
 
 class PerSample:
-    """An object whose tensor attributes all have one entry for each sample, so that it can be indexed like a batch."""
+    """An object whose tensors, alone or in plain tuples, all have one entry for each sample: it indexes like a batch."""
 
     def __getitem__(self, rows: Tensor) -> Self:
         part = copy(self)
         for name, value in vars(self).items():
             if isinstance(value, Tensor | PerSample):
                 setattr(part, name, value[rows])
+            elif type(value) is tuple and all(isinstance(item, Tensor) for item in value):
+                setattr(part, name, tuple(item[rows] for item in value))
         return part
+
+
+class SampleError(ValueError):
+    """Something is wrong with particular samples."""
+
+    def __init__(self, samples: list[int], problem: str) -> None:
+        super().__init__(samples, problem)
+        self.samples, self.problem = samples, problem
+
+    def __str__(self) -> str:
+        others = f" (and {len(self.samples) - 1} more)" if len(self.samples) > 1 else ""
+        return f"sample {self.samples[0]}{others} {self.problem}"
+
+
+@contextmanager
+def samples_from(first: int) -> Iterator[None]:
+    """Within one batch of a larger set, errors name samples by their place in the set."""
+    try:
+        yield
+    except SampleError as error:
+        raise SampleError([first + sample for sample in error.samples], error.problem) from None
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
@@ -32,6 +57,10 @@ def as_rows(x: Tensor) -> Tensor:
     return x.flatten(1) if x.ndim > 1 else x[:, None]
 
 
+def indices(mask: Tensor) -> Tensor:
+    return mask.nonzero()[:, 0]
+
+
 def peak(x: Tensor) -> Tensor:
     """Each sample's largest magnitude; NaN if it holds one."""
     return as_rows(x).abs().amax(1)
@@ -40,6 +69,4 @@ def peak(x: Tensor) -> Tensor:
 def refuse(bad: Tensor, problem: str) -> None:
     """Raise a ValueError that names the first sample with a true entry in `bad` (batch, ...)."""
     if bad.any():
-        samples = as_rows(bad).any(1).nonzero()[:, 0].tolist()
-        others = f" (and {len(samples) - 1} more)" if len(samples) > 1 else ""
-        raise ValueError(f"sample {samples[0]}{others} {problem}")
+        raise SampleError(indices(as_rows(bad).any(1)).tolist(), problem)

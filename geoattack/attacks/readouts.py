@@ -12,6 +12,10 @@ def are_probabilities(output: Tensor) -> bool:
     return output.ndim == 2 and bool((output >= 0).all() and ((output.sum(1) - 1).abs() < 1e-3).all())
 
 
+def log_probabilities(output: Tensor) -> Tensor:
+    return output.clamp(min=torch.finfo(output.dtype).tiny).log()
+
+
 class LogProbabilities:
     """Takes the logarithm if the first output holds probabilities, as skorch expects of a plain module."""
 
@@ -20,7 +24,7 @@ class LogProbabilities:
     def __call__(self, output: Tensor) -> Tensor:
         if self.needed is None:
             self.needed = are_probabilities(output)
-        return output.clamp(min=torch.finfo(output.dtype).tiny).log() if self.needed else output
+        return log_probabilities(output) if self.needed else output
 
 
 class ToTangent:

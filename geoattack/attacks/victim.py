@@ -1,8 +1,10 @@
 """The model under attack: borrowed in eval mode, run on our eigensolver, and handed back as it was."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -20,12 +22,18 @@ Model = Callable[[Tensor], Any]
 
 
 @contextmanager
-def borrow(model: Any, x: Any, seed: int) -> Iterator["Victim"]:
-    """Attack inside this block: gradients are on, autocast is left to the model, and the random state is private."""
+def borrow(model: Any, x: Any, seed: int, redirect: bool = True) -> Iterator["Victim"]:
+    """Attack inside this block: gradients are on, autocast is left to the model, and the random state is private.
+
+    With `redirect`, the model's torch.linalg.eigh goes to our solver. A model that is already borrowed is shared.
+    """
+    if isinstance(model, Victim):
+        yield model.on(as_samples(x), seed)
+        return
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        yield Victim(model, as_samples(x), seed, stack)
+        yield Victim(model, as_samples(x), seed, redirect, stack)
 
 
 class Victim:
@@ -34,10 +42,14 @@ class Victim:
     A model may spare itself the probe for coupled samples with a boolean attribute `samples_interact`.
     """
 
-    def __init__(self, model: Any, x: Tensor, seed: int, stack: ExitStack) -> None:
+    def __init__(self, model: Any, x: Tensor, seed: int, redirect: bool, stack: ExitStack) -> None:
         self._stack, self._adopted, self._redirects = stack, set[nn.Module](), dict[int, bool]()
         self.model, self._wrapper = _unwrap(model)
-        self.forward_passes = self.backward_passes = 0  # in samples
+        self.passes = Counter[str]()  # "forward" and "backward", in samples
+        self._redirect = redirect
+        self._tied_to_batch = False
+        self.readout: Callable[[Tensor], Tensor] | None = None  # from the output to what objectives score
+        self.draws = 1  # outputs to average, for a random model
 
         owner = getattr(self.model, "__self__", self.model)
         weight = None
@@ -60,17 +72,29 @@ class Victim:
             torch.cuda.default_generators[self._device.index].manual_seed(int(seed) + 1)
         self.generator = torch.Generator(self.x.device).manual_seed(int(seed))
 
+    def on(self, x: Tensor, seed: int) -> "Victim":
+        """The same borrowed model, and the same count of passes, for other samples."""
+        other = copy(self)
+        other.coupled, other.x, other._home = self.coupled, x.to(self.x.device), x.device
+        other.generator = torch.Generator(self.x.device).manual_seed(int(seed))
+        return other
+
+    @property
+    def rounding(self) -> float:
+        """The epsilon of the coarsest dtype between the point and the output."""
+        return max(torch.finfo(dtype).eps for dtype in (self.x.dtype, self._input_dtype, self._weight_dtype))
+
     def __call__(self, point: Tensor) -> Tensor:
         output = self.run(self.model, point)
-        if self._wrapper is None:
-            return output
+        if self.draws > 1:
+            output = torch.stack([output, *(self.run(self.model, point) for _ in range(self.draws - 1))]).mean(0)
         if getattr(self._wrapper, "cropped", False) and output.ndim == 3:  # braindecode's (batch, classes, time)
             output = output.mean(2)
-        return output
+        return output if self.readout is None else self.readout(output)
 
     def run(self, function: Model, point: Tensor) -> Tensor:
         """The output of the model, or of a callable that belongs with it, in float32 or better."""
-        self.forward_passes += len(point)
+        self.passes["forward"] += len(point)
         point = point.to(self._device)
         if id(function) in self._redirects:
             output = self._call(function, point, _OurEigh() if self._redirects[id(function)] else None)
@@ -86,7 +110,7 @@ class Victim:
         return output.to(self.x.device, working_dtype(output.dtype))
 
     def gradient(self, output: Tensor, point: Tensor, weights: Tensor | None = None, retain: bool = False) -> Tensor:
-        self.backward_passes += len(point)
+        self.passes["backward"] += len(point)
         if output.requires_grad:
             (gradient,) = torch.autograd.grad(output, point, weights, retain_graph=retain, allow_unused=True)
             if gradient is not None:
@@ -103,6 +127,13 @@ class Victim:
         return self._wrapper is not None
 
     @cached_property
+    @torch.no_grad()
+    def random(self) -> bool:
+        """Whether the same input gives different outputs."""
+        x = self.x if self.coupled or self._tied_to_batch else self.x[:8]
+        return _differs(self(x), self(x))
+
+    @cached_property
     def coupled(self) -> bool:
         """Whether a sample's output depends on the rest of its batch, as under batch statistics in eval mode."""
         declared = getattr(getattr(self.model, "__self__", self.model), "samples_interact", None)
@@ -113,6 +144,7 @@ class Victim:
         try:
             return self._neighbours_matter(self.x[:2], other)
         except (RuntimeError, ValueError, AssertionError):  # the model may be tied to its batch size
+            self._tied_to_batch = True
             return self._neighbours_matter(self.x, other)
 
     @torch.no_grad()
@@ -131,7 +163,7 @@ class Victim:
                 self._adopt(module)
 
         # torch.compile would compile once with the redirection and again without.
-        redirect = None if hasattr(function, "_orig_mod") else _OurEigh()
+        redirect = _OurEigh() if self._redirect and not hasattr(function, "_orig_mod") else None
         with ExitStack() as stack:
             if isinstance(owner := getattr(function, "__self__", function), nn.Module):
                 self._adopt(owner)

@@ -69,7 +69,7 @@ class SPDNet(nn.Module):
         if estimator not in (None, "covariance", "sample_covariance", "second_moment"):
             raise ValueError(f"unknown estimator {estimator!r}")
         self.orders, self.threshold, self.estimator = tuple(orders), float(threshold), estimator
-        self.orthonormal = orthonormal
+        self.classes, self.orthonormal = classes, orthonormal
         self.bimaps = nn.ModuleList(BiMap(a, b, orthonormal) for a, b in pairwise(orders))
         self.classifier = nn.Linear(orders[-1] ** 2, classes)  # on the whole logarithm, flattened
 
@@ -81,7 +81,7 @@ class SPDNet(nn.Module):
     @without_autocast
     def features(self, x: Tensor) -> Tensor:
         """The last matrix's logarithm, flattened: (batch, order²)."""
-        x, floor = self._matrices(x), self.threshold
+        x, floor = self.matrices(x), self.threshold
         reeig = Spectral(lambda v: v.clamp(min=floor), lambda v: (v > floor).double())
         for depth, bimap in enumerate(self.bimaps):
             x = bimap(apply_spectral(x, reeig) if depth else x)
@@ -89,7 +89,8 @@ class SPDNet(nn.Module):
         log = Spectral(lambda v: v.clamp(min=floor).log(), lambda v: torch.threshold(v, floor, torch.inf).reciprocal())
         return apply_spectral(x, log).flatten(1)
 
-    def _matrices(self, x: Tensor) -> Tensor:
+    def matrices(self, x: Tensor) -> Tensor:
+        """The input as the matrices (batch, n, n) that the first layer sees."""
         n = self.orders[0]
         if x.ndim == 4 and x.shape[1] == 1:  # a single band
             x = x[:, 0]

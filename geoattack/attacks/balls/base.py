@@ -1,11 +1,12 @@
 """What every ball offers to the attack loop."""
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 
-from geoattack.attacks.per_sample import PerSample, choose, per_row
+from geoattack.attacks.per_sample import PerSample, choose, indices, per_row
 from geoattack.kernels.precision import working_dtype
 
 State = tuple[Tensor, ...]
@@ -17,6 +18,8 @@ _SHRINK_ROUNDS = 30
 
 class Ball(PerSample, ABC):
     """The places that each sample may go. Sizes and radii are float64 (batch,)."""
+
+    longest_step = math.inf  # beyond it a step gains nothing, or leaves what the dtype can hold
 
     def __init__(self, x: Tensor) -> None:
         self.x = x
@@ -40,13 +43,47 @@ class Ball(PerSample, ABC):
     def distance(self, point: Tensor) -> Tensor:
         """From each sample to its point, measured in float64. Infinity or NaN for a point outside the domain."""
 
-    def random_gradient(self, generator: torch.Generator) -> Tensor:
-        """A gradient whose step is isotropic in this geometry."""
+    @abstractmethod
+    def slope(self, state: State, gradient: Tensor) -> Tensor:
+        """What a step along the gradient gains for each unit of length, to first order: the gradient's dual norm."""
+
+    def admits(self, point: Tensor) -> Tensor:
+        """Whether each point keeps to any bounds."""
+        return torch.ones(len(point), dtype=torch.bool, device=point.device)
+
+    def conditioning(self, gradient: Tensor) -> Tensor:
+        """What a decomposition's backward error of one epsilon can cost a function with this gradient, in epsilons."""
+        return gradient.new_zeros(len(gradient), dtype=torch.float64)
+
+    def reach(self, state: State) -> Tensor:
+        """The distance of a state, to the precision of the steps."""
+        return self.distance(state[0])
+
+    def free_part(self, state: State, gradient: Tensor) -> Tensor:
+        """The gradient without what pushes against the edge of the domain."""
+        return gradient
+
+    def with_momentum(self, previous: State, state: State, stepped: State, radius: Tensor) -> State:
+        """A step with some of the last one's velocity. Only flat balls have any."""
+        return stepped
+
+    def noise(self, generator: torch.Generator) -> Tensor:
         return torch.randn(self.x.shape, dtype=self.dtype, device=self.x.device, generator=generator)
 
+    def isotropic(self, noise: Tensor) -> Tensor:
+        """White noise as a gradient whose step from the centre favours no direction of this geometry."""
+        return noise
+
+    def random_direction(self, size: Tensor, generator: torch.Generator) -> State:
+        return self.advance(self.origin(), self.isotropic(self.noise(generator)), size, size)
+
     def random_start(self, radius: Tensor, generator: torch.Generator) -> State:
-        size = radius * torch.rand(len(radius), dtype=radius.dtype, device=radius.device, generator=generator)
-        return self.advance(self.origin(), self.random_gradient(generator), size, radius)
+        share = torch.rand(len(radius), dtype=radius.dtype, device=radius.device, generator=generator)
+        return self.random_direction(share * radius, generator)
+
+    def rounded(self, state: State) -> Tensor:
+        """The point as a valid input, with no radius to keep to."""
+        return self._round(state[0])
 
     def finish(self, state: State, radius: Tensor) -> Tensor:
         """The point in the input's dtype, inside the ball as measured after that rounding.
@@ -60,7 +97,7 @@ class Ball(PerSample, ABC):
         point, share = result, torch.ones_like(radius)
         for attempt in range(_SHRINK_ROUNDS):
             distance = ball.distance(point)
-            outside = (~(distance <= limit * SLACK) & (radius[rows] > 0)).nonzero()[:, 0]
+            outside = indices(~(distance <= limit * SLACK) & (radius[rows] > 0))
             if not len(outside):
                 return result
             rows, ball, limit, target = rows[outside], ball[outside], limit[outside], target[outside]

@@ -1,7 +1,6 @@
 """The L∞ and L2 balls, within bounds."""
 
 import math
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -18,6 +17,16 @@ class FlatBall(Ball):
         super().__init__(x)
         self.low, self.high = (-math.inf, math.inf) if bounds is None else _checked_bounds(x, bounds)
 
+    def admits(self, point: Tensor) -> Tensor:
+        return as_rows((point == self.x) | ((point >= self.low) & (point <= self.high))).all(1)
+
+    def free_part(self, state: State, gradient: Tensor) -> Tensor:
+        return gradient.masked_fill(torch.where(gradient > 0, state[0] >= self.high, state[0] <= self.low), 0)
+
+    def with_momentum(self, previous: State, state: State, stepped: State, radius: Tensor) -> State:
+        point = torch.lerp(2 * state[0] - previous[0], stepped[0], 0.75)
+        return self.advance((point,), point, torch.zeros_like(radius), radius)
+
     def _round(self, point: Tensor) -> Tensor:
         return point.to(self.x.dtype).clamp(self.low, self.high)
 
@@ -27,10 +36,15 @@ class LinfBall(FlatBall):
 
     _box: tuple[Tensor, Tensor, Tensor] | None = None  # the last radius, and its lower and upper corners
 
-    def __getitem__(self, rows: Tensor) -> Self:
-        part = super().__getitem__(rows)
-        part._box = None
-        return part
+    def __init__(self, x: Tensor, bounds: Bounds | None) -> None:
+        super().__init__(x, bounds)
+        self.longest_step = self.high - self.low
+
+    def slope(self, state: State, gradient: Tensor) -> Tensor:
+        return as_rows(gradient).abs().sum(1, dtype=torch.float64)
+
+    def reach(self, state: State) -> Tensor:
+        return peak(state[0] - self.x).double()
 
     def advance(self, state: State, gradient: Tensor, size: Tensor, radius: Tensor | None) -> State:
         x = as_rows(state[0])
@@ -65,6 +79,13 @@ class LinfBall(FlatBall):
 
 
 class L2Ball(FlatBall):
+    def __init__(self, x: Tensor, bounds: Bounds | None) -> None:
+        super().__init__(x, bounds)
+        self.longest_step = (self.high - self.low) * math.sqrt(x[0].numel())
+
+    def slope(self, state: State, gradient: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(as_rows(gradient), dim=1, dtype=torch.float64)
+
     def advance(self, state: State, gradient: Tensor, size: Tensor, radius: Tensor | None) -> State:
         x, center = as_rows(state[0]), as_rows(self.origin()[0])
         reach = torch.full_like(size, math.inf) if radius is None else radius

@@ -37,6 +37,7 @@ class HyperbolicBall(Ball):
     def __init__(self, x: Tensor, c: float) -> None:
         super().__init__(x)
         self.c, self.dtype, self.center = c, torch.float64, x.double()
+        self.longest_step = 4 / c**0.5
 
     def point(self, state: State) -> Tensor:
         return self._round(state[0])
@@ -54,6 +55,9 @@ class HyperbolicBall(Ball):
 
     def distance(self, point: Tensor) -> Tensor:
         return as_rows(self.geometry.dist(self.center, point.double(), self.c)).amax(1)
+
+    def slope(self, state: State, gradient: Tensor) -> Tensor:
+        return as_rows((self._unit_ascent(state[0], gradient.double()) * gradient).nan_to_num(0)).sum(1)
 
     @abstractmethod
     def _unit_ascent(self, x: Tensor, gradient: Tensor) -> Tensor:
@@ -88,9 +92,8 @@ class LorentzBall(HyperbolicBall):
     def origin(self) -> State:
         return (self.center,)
 
-    def random_gradient(self, generator: torch.Generator) -> Tensor:
-        noise = super().random_gradient(generator)
-        noise[..., 0] = 0
+    def isotropic(self, noise: Tensor) -> Tensor:
+        noise = torch.nn.functional.pad(noise[..., 1:], (1, 0))
         tangent = lorentz.transp(lorentz.lift(torch.zeros_like(noise[..., 1:]), self.c), self.center, noise, self.c)
         return torch.cat([-tangent[..., :1], tangent[..., 1:]], -1)
 

@@ -5,6 +5,7 @@ A rank-deficient matrix moves within its own range.
 """
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from geoattack.geometry.spectral import Spectral, apply_spectral, eigenvalues
 from geoattack.kernels.dispatch import select
 
 _FLOAT32_REACH = 8  # at a greater distance, the whitened point's condition number outgrows float32
-_LONGEST_STEP = 20  # and at this one, float64
+_FLOAT64_REACH = 20  # and at this one, float64
 
 
 class SPDBall(Ball):
@@ -35,6 +36,9 @@ class SPDBall(Ball):
         refuse(self.spectrum < -tolerance(x.dtype), "is indefinite: a covariance has no negative eigenvalue")
         self.rows, self.whiten = factor.rows.reshape(x.shape), factor.whiten.reshape(x.shape)
         self.deficient = not self.live.all()
+
+    def conditioning(self, gradient: Tensor) -> Tensor:
+        return as_rows(torch.linalg.matrix_norm(gradient.double()) * torch.linalg.matrix_norm(self.center)).sum(1)
 
     def _relative_eigenvalues(self, point: Tensor) -> Tensor:
         """Those of center⁻¹·point within the centre's range, less one: (batch, ..., n)."""
@@ -54,6 +58,8 @@ class AffineInvariantBall(SPDBall):
     rootᵀ·root is well conditioned whatever the data's unit or condition number, so float32 is enough for the steps.
     """
 
+    longest_step = 4
+
     def __init__(self, x: Tensor, reach: float) -> None:
         super().__init__(x)
         if reach > _FLOAT32_REACH:
@@ -70,7 +76,7 @@ class AffineInvariantBall(SPDBall):
             _matrices(state[1]),
             _matrices(self.factor),
             _matrices(gradient.to(self.dtype)),
-            self._per_matrix(size.clamp(max=_LONGEST_STEP), self.dtype),
+            self._per_matrix(size.clamp(max=_FLOAT64_REACH), self.dtype),
             self._per_matrix(torch.full_like(size, math.inf) if radius is None else radius, self.dtype),
         )
         point = point.view(self.x.shape)
@@ -79,11 +85,23 @@ class AffineInvariantBall(SPDBall):
     def distance(self, point: Tensor) -> Tensor:
         return as_rows(self._relative_eigenvalues(point).log1p().norm(dim=-1)).amax(1)
 
-    def random_gradient(self, generator: torch.Generator) -> Tensor:
-        # Turned back out of the eigenbasis, whose signs and order are an accident of rounding.
+    def slope(self, state: State, gradient: Tensor) -> Tensor:
+        frame = state[1] @ self.factor
+        whitened = symmetric(frame @ gradient.to(self.dtype) @ frame.mT)
+        return as_rows(torch.linalg.matrix_norm(whitened.double())).sum(1)
+
+    def reach(self, state: State) -> Tensor:
+        # The root's rows are eigenvectors, scaled by the roots of their eigenvalues.
+        return as_rows(state[1].square().sum(-1).log().norm(dim=-1)).amax(1).double()
+
+    def isotropic(self, noise: Tensor) -> Tensor:
+        return self._upright_whiten.mT @ noise @ self._upright_whiten
+
+    @cached_property
+    def _upright_whiten(self) -> Tensor:
+        """Turned back out of the eigenbasis, whose signs and order are an accident of rounding."""
         basis = self.rows / channel_scales(_matrices(self.center)).view(self.live.shape)[..., None, :]
-        whiten = torch.nn.functional.normalize(basis, dim=-1).mT @ self.whiten
-        return (whiten.mT @ super().random_gradient(generator).double() @ whiten).to(self.dtype)
+        return (torch.nn.functional.normalize(basis, dim=-1).mT @ self.whiten).to(self.dtype)
 
     def _exact(self, state: State) -> Tensor:
         root = state[1].double()
@@ -120,16 +138,23 @@ class FrobeniusBall(SPDBall):
         self.floor = smallest.minimum(1e-6 * self.scale).clamp(min=0)
 
     def advance(self, state: State, gradient: Tensor, size: Tensor, radius: Tensor | None) -> State:
-        gradient = symmetric(gradient.double())
-        if self.deficient:
-            gradient = self.range @ gradient @ self.range
-        x, gradient, center = (as_rows(_matrices(m)) for m in (state[0], gradient, self.center))
+        x, gradient, center = (as_rows(_matrices(m)) for m in (state[0], self._within_range(gradient), self.center))
         reach = torch.full_like(size, math.inf) if radius is None else radius
         size, reach = self._per_matrix(size, x.dtype), self._per_matrix(reach, x.dtype)
         moved = select("flat", x).l2_step(x, gradient, size, center, reach, -math.inf, math.inf).view(self.x.shape)
         floor = self.floor.reshape(-1, 1)
         shortfall = Spectral(lambda values: (floor - values).clamp(min=0), lambda values: -(values < floor).double())
         return (moved + apply_spectral(_matrices(moved + self.lift), shortfall).view(self.x.shape),)
+
+    def slope(self, state: State, gradient: Tensor) -> Tensor:
+        return as_rows(torch.linalg.matrix_norm(self._within_range(gradient))).sum(1)
+
+    def reach(self, state: State) -> Tensor:
+        return as_rows(torch.linalg.matrix_norm(state[0] - self.center)).amax(1)
+
+    def _within_range(self, gradient: Tensor) -> Tensor:
+        gradient = symmetric(gradient.double())
+        return self.range @ gradient @ self.range if self.deficient else gradient
 
     def distance(self, point: Tensor) -> Tensor:
         length = torch.linalg.matrix_norm(point.double() - self.x.double())

@@ -8,6 +8,11 @@ from geoattack.models.converters.spd_learn import convert_spdnet, is_spdnet
 from geoattack.models.spdnet import SPDNet
 
 
+def is_convertible(other: Any) -> bool:
+    """Whether `convert` knows this kind of foreign model. It may still refuse one of its parts."""
+    return is_spdnet(getattr(other, "module_", other))
+
+
 def convert(other: Any) -> nn.Module:
     """SPD Learn's SPDNet, bare or in a fitted skorch or braindecode classifier, as a new model in eval mode.
 

@@ -1,0 +1,81 @@
+"""`geoattack table`: the classification tables of the AGSM paper."""
+
+from enum import StrEnum
+from fractions import Fraction
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+
+class Number(StrEnum):
+    SHIFTS = "1"
+    ATTACKS = "2"
+    CONFIDENCE = "6"
+    L2 = "7"
+    DEFENCES = "8"
+
+
+class Protocol(StrEnum):
+    OURS = "ours"
+    AUTHORS = "authors"
+
+
+def table(
+    number: Annotated[Number, Argument(help="1: shifts. 2: attacks. 6: confidence. 7: L2. 8: adversarial training.")],
+    data: Annotated[Path, Option(help="Test images: CIFAR-10, CIFAR-100, Tiny ImageNet or your own.")],
+    model: Annotated[str, Option(help="A model file, or a shipped model's name.")] = "poincare-resnet20-cifar10",
+    protocol: Annotated[Protocol, Option(help="The field's, or that of the paper's code.")] = Protocol.OURS,
+    eps: Annotated[str | None, Option(help="Budgets, such as 2.4/255,8/255. Default: the paper's.")] = None,
+    samples: Annotated[int | None, Option(min=2, help="Use only the first so many test images.")] = None,
+    size: Annotated[int, Option(min=1, help="Images are resized to this, as in the paper.")] = 32,
+    train_data: Annotated[
+        list[Path] | None, Option(help="Table 8's training images. Default: those of --data.")
+    ] = None,
+    train_samples: Annotated[int | None, Option(min=2, help="Table 8 trains on only the first so many.")] = None,
+    epochs: Annotated[int, Option(min=1, help="Of Table 8's further training.")] = 1,
+) -> None:
+    """Print one of the AGSM paper's classification tables, with 95% intervals, as Markdown."""
+    import torch
+
+    import geoattack as ga
+    from geoattack.evaluation.paper import Experiment
+
+    network = ga.models.load(model).to("cuda" if torch.cuda.is_available() else "cpu")
+    read = partial(ga.data.load, n_classes=getattr(network, "classes", None), kind="images", size=size)
+    test = read(data)
+    if test.y is None:
+        raise ValueError(f"{data} has no labels")
+    experiment = Experiment(network, test.floats(slice(samples)), test.y[:samples], protocol.value)  # type: ignore[arg-type]
+    budgets = [] if eps is None else [[_number(text) for text in eps.split(",")]]
+    if number is Number.DEFENCES:
+        more = read(train_data or data, split="train")
+        if train_data is None and torch.equal(more.x, test.x):
+            raise ValueError(f"{data} holds no training images: name them with --train-data")
+        labels = None if more.y is None else more.y[:train_samples]
+        settings = {"epochs": epochs, "batch_size": 64, "learning_rate": 2e-3, "augment": True}
+        train = partial(ga.train, x=more.x[:train_samples], y=labels, **settings)
+        rows = experiment.defences(train, *(budgets[0][-1:] if budgets else []))
+    else:
+        tables = {
+            "1": experiment.shifts,
+            "2": experiment.attacks,
+            "6": experiment.confidence,
+            "7": experiment.l2_attacks,
+        }
+        rows = tables[number](*budgets)
+
+    scale, digits = (1, 3) if number is Number.CONFIDENCE else (100, 1)
+    for index, (heading, figures) in enumerate(rows):
+        if not index:
+            typer.echo(f"| {'Further training' if number is Number.DEFENCES else 'ε'} | {' | '.join(figures)} |")
+            typer.echo("| --- " * (1 + len(figures)) + "|")
+        cells = ("{} ({}–{})".format(*(f"{scale * v:.{digits}f}" for v in figure)) for figure in figures.values())
+        typer.echo(f"| {heading} | {' | '.join(cells)} |")
+
+
+def _number(text: str) -> float:
+    numerator, _, denominator = text.partition("/")
+    return float(Fraction(numerator) / Fraction(denominator or 1))

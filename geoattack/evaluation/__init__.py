@@ -1,0 +1,1 @@
+"""Accuracy and recall under attack, certificates, and the report."""

@@ -1,0 +1,153 @@
+"""The classification tables of the AGSM paper (arXiv:2511.12985), for any image model and data set."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from geoattack.attacks import named
+from geoattack.attacks.balls import State
+from geoattack.attacks.balls.flat import LinfBall
+from geoattack.attacks.inputs import as_labels, require_choice
+from geoattack.attacks.objectives import CrossEntropy
+from geoattack.attacks.per_sample import as_rows, per_row
+from geoattack.attacks.victim import borrow
+from geoattack.evaluation.statistics import mean_interval, wilson_interval
+from geoattack.geometry.radial import radial_angular
+
+Protocol = Literal["ours", "authors"]
+BUDGETS = (2.4 / 255, 3.2 / 255, 8 / 255)
+_NORMALISING_STD = 0.5  # the authors apply their budget after dividing by this
+
+
+class Figure(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+Row = tuple[str, dict[str, Figure]]  # a heading, and a figure for each column
+
+
+class _PixelStepBall(LinfBall):
+    """The authors' steps: each pixel moves the same L2 length over its channels. The box round it is L∞."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__(x, None)
+
+    def advance(self, state: State, gradient: Tensor, size: Tensor, radius: Tensor | None) -> State:
+        lengths = gradient.double().norm(dim=1, keepdim=True)
+        step = (gradient / lengths * per_row(size, gradient)).nan_to_num(0, 0, 0).to(self.dtype)
+        return (state[0] + step,) if radius is None else self._project(state[0] + step, radius)
+
+    def _project(self, point: Tensor, radius: Tensor) -> State:
+        return (as_rows(point).clamp(*self._corners(radius)).view(point.shape),)
+
+
+class _PixelL2Ball(_PixelStepBall):
+    """The authors' L2 ball: one for each pixel."""
+
+    def random_start(self, radius: Tensor, generator: torch.Generator) -> State:
+        return self._project(super().random_start(radius, generator)[0], radius)
+
+    def _project(self, point: Tensor, radius: Tensor) -> State:
+        shift = point - self.x
+        shrink = (per_row(radius, shift) / shift.norm(dim=1, keepdim=True)).nan_to_num(1).clamp(max=1)
+        return (self.x + shift * shrink.to(self.dtype),)
+
+
+class Experiment:
+    """A model, test images in [0, 1], and a protocol.
+
+    "ours" is the field's: true labels, budgets in pixels, clipping, a norm for each image, the best iterate, and a
+    sample counts only if it is right both clean and attacked. "authors" is that of the paper's code: the model's own
+    predictions as labels, the budget applied after normalisation (so half of it in pixels), no clipping, L2 for each
+    pixel, such steps in every multi-step attack, the last iterate, and plain accuracy.
+    """
+
+    def __init__(self, model: nn.Module, x: Tensor, y: Any, protocol: Protocol = "ours", batch_size: int = 128) -> None:
+        require_choice("protocol", protocol, ("ours", "authors"))
+        self.model, self.x, self.y = model, x, as_labels(y, x)
+        self.protocol, self.batch_size = protocol, batch_size
+        self.clean = self._logits(lambda x, y: x)
+        CrossEntropy(self.y).check(self.clean)
+
+    def shifts(self, budgets: Sequence[float] = BUDGETS[-1:]) -> Iterator[Row]:
+        """Table 1: accuracy when the logits take only the radial, or only the angular, part of FGSM's shift."""
+        for eps in budgets:
+            fgsm = self.attacked("FGSM", eps)
+            radial, angular = radial_angular(self.clean, fgsm - self.clean)
+            shifted = {"Radial shift": self.clean + radial, "Angular shift": self.clean + angular}
+            yield _heading(eps), self._accuracies({**shifted, "FGSM": fgsm, "AGSM": self.attacked("AGSM", eps)})
+
+    def attacks(self, budgets: Sequence[float] = BUDGETS, norm: str = "linf") -> Iterator[Row]:
+        """Table 2. Two-step PGD is not in the paper; it costs what AGSM costs."""
+        for eps in budgets:
+            names = ("FGSM", "AGSM", "PGD-2", "PGD", "PAGD")
+            yield _heading(eps), self._accuracies({name: self.attacked(name, eps, norm) for name in names})
+
+    def l2_attacks(self, budgets: Sequence[float] | None = None) -> Iterator[Row]:
+        """Table 7. The paper's budget is for each pixel; for a whole image, the field's usual one is 0.5."""
+        return self.attacks(budgets or ((0.5,) if self.protocol == "ours" else BUDGETS[-1:]), "l2")
+
+    def confidence(self, budgets: Sequence[float] = BUDGETS) -> Iterator[Row]:
+        """Table 6: the mean fall in the softmax probability of the clean prediction."""
+        before, predictions = self.clean.softmax(1).max(1, keepdim=True)
+        for eps in budgets:
+            figures = {}
+            for name in ("FGSM", "AGSM"):
+                fall = before - self.attacked(name, eps).softmax(1).gather(1, predictions)
+                mean = fall.mean().item()
+                figures[name] = Figure(mean, *mean_interval(mean, fall.std().item(), len(fall)))
+            yield _heading(eps), figures
+
+    def defences(self, train: Callable[..., object], eps: float = BUDGETS[-1]) -> Iterator[Row]:
+        """Table 8: copies of the model, trained further by train(model, **options) with half of each batch attacked.
+
+        PGD is not in the paper's table. It shows whether a copy is robust, or has only learnt to blunt one step.
+        """
+        options = {"eps": eps * (_NORMALISING_STD if self.protocol == "authors" else 1)}
+        for attack in (None, "fgsm", "agsm"):
+            model = copy.deepcopy(self.model)
+            if attack:
+                train(model, attack=attack, attack_options=options, attacked_share=0.5)
+            run = Experiment(model, self.x, self.y, self.protocol, self.batch_size)
+            figures = run._accuracies({name: run.attacked(name, eps) for name in ("FGSM", "AGSM", "PGD")})
+            yield f"on {attack.upper()} examples" if attack else "none", figures
+
+    def attacked(self, name: str, eps: float, norm: str = "linf") -> Tensor:
+        """The logits under one attack."""
+        two_steps = name == "PGD-2"
+        iterative = two_steps or name in ("PGD", "PAGD")
+        options: dict[str, Any] = {"norm": norm}
+        if self.protocol == "authors":
+            eps *= _NORMALISING_STD
+            # Two-step PGD stands beside AGSM, so it takes AGSM's kind of step.
+            ball = _PixelL2Ball if norm == "l2" else _PixelStepBall if iterative and not two_steps else norm
+            options = {"norm": ball, "bounds": None, **({"keep": "last"} if iterative else {})}
+        if two_steps:
+            options |= {"steps": 2, "step_size": eps, "random_start": False}
+        attack = partial(named.ATTACKS[name.lower().removesuffix("-2")], self.model, eps=eps, **options)
+        return self._logits(lambda x, y: attack(x, y if self.protocol == "ours" else None))
+
+    def _logits(self, perturb: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        logits = []
+        for x, y in zip(self.x.split(self.batch_size), self.y.split(self.batch_size), strict=True):
+            with borrow(self.model, perturb(x, y), seed=0) as victim, torch.no_grad():
+                logits.append(victim.hand_back(victim(victim.x)))
+        return torch.cat(logits)
+
+    def _accuracies(self, logits: dict[str, Tensor]) -> dict[str, Figure]:
+        eligible = (self.clean.argmax(1) == self.y) | (self.protocol == "authors")
+        figures = {}
+        for name, values in {"Clean": self.clean, **logits}.items():
+            share = (eligible & (values.argmax(1) == self.y)).double().mean().item()
+            figures[name] = Figure(share, *wilson_interval(share, len(self.y)))
+        return figures
+
+
+def _heading(eps: float) -> str:
+    return f"{eps * 255:.3g}/255" if eps < 0.2 else f"{eps:g}"

@@ -1,0 +1,190 @@
+"""The result of an evaluation, and its file format."""
+
+import hashlib
+import io
+import json
+import os
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+
+from geoattack.evaluation.statistics import wilson_interval
+from geoattack.files import replacing
+
+FORMAT, VERSION = "geoattack.report", 1
+
+
+@dataclass(eq=False)
+class Report:
+    """Accuracies are fractions. Those that depend on the budget are lists, in the order of `eps`."""
+
+    eps: list[float]
+    norm: str
+    classes: list[str]
+    attacks: list[str] | None  # those compared, or None for the default suite
+    settings: dict[str, Any]
+    passes: dict[str, int]  # "forward" and "backward", counted in samples
+    versions: dict[str, str]
+    notes: list[str]  # what was noticed about the model, and what was done about it
+    seconds: float
+    arrays: dict[str, np.ndarray] = field(repr=False)  # one row for each sample; docs/evaluation.md lists them
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.arrays["labels"]
+
+    @property
+    def distance(self) -> np.ndarray:
+        """Of each sample's nearest known example: 0 if it is already wrong, and infinity if none was found."""
+        return self.arrays["distance"]
+
+    @property
+    def x_adv(self) -> np.ndarray:
+        return self.arrays["x_adv"]
+
+    @property
+    def certified_radius(self) -> np.ndarray | None:
+        return self.arrays.get("certified_radius")
+
+    @property
+    def clean_accuracy(self) -> float:
+        return float(self.arrays["correct"].mean())
+
+    @property
+    def robust_accuracy(self) -> list[float]:
+        return self.arrays["robust"].mean(0).tolist()
+
+    @property
+    def certified_accuracy(self) -> list[float] | None:
+        """None if the model has no proof."""
+        return self._figures(slice(None))["certified_accuracy"]
+
+    @property
+    def random_accuracy(self) -> list[float]:
+        """Under one random perturbation of each size: what the budget costs when nobody is aiming."""
+        return self.arrays["random_correct"].mean(0).tolist()
+
+    @property
+    def class_distance(self) -> float | None:
+        """The median distance between two samples of one class, in the unit of `eps`."""
+        distances = self.arrays["class_distance"]
+        return None if np.isnan(distances).all() else float(np.nanmedian(distances))
+
+    @property
+    def by_attack(self) -> dict[str, list[float]]:
+        """The robust accuracy under each compared attack alone."""
+        return {name: self.arrays["by_attack"][:, i].mean(0).tolist() for i, name in enumerate(self.attacks or [])}
+
+    @property
+    def intervals(self) -> dict[str, Any]:
+        """95% Wilson intervals [low, high] of the accuracies, which treat the samples as independent."""
+        return self._figures(slice(None))["intervals"]
+
+    @property
+    def per_class(self) -> dict[str, dict[str, Any]]:
+        """The sample count, accuracies and intervals of each class that occurs."""
+        return {self.classes[label]: self._figures(self.labels == label) for label in np.unique(self.labels)}
+
+    @property
+    def per_group(self) -> dict[str, dict[str, Any]]:
+        groups = self.arrays.get("groups", np.array([]))
+        return {group: self._figures(groups == group) for group in dict.fromkeys(groups.tolist())}
+
+    @property
+    def balanced(self) -> dict[str, Any]:
+        """The clean, robust and certified accuracy as means over the classes."""
+        figures = list(self.per_class.values())
+        return {
+            name: None if figures[0][name] is None else np.mean([each[name] for each in figures], axis=0).tolist()
+            for name in ("clean_accuracy", "robust_accuracy", "certified_accuracy")
+        }
+
+    def confusion(self, eps: float | None = None) -> np.ndarray:
+        """Counts with labels as rows and predictions as columns: clean, or under attack at one of the budgets."""
+        if eps is not None and eps not in self.eps:
+            raise ValueError(f"eps must be one of this report's budgets, {self.eps}, not {eps}")
+        arrays, count = self.arrays, len(self.classes)
+        predictions = arrays["clean_logits"].argmax(1) if eps is None else arrays["predictions"][:, self.eps.index(eps)]
+        return np.bincount(self.labels * count + predictions, minlength=count**2).reshape(count, count)
+
+    def to_dict(self) -> dict[str, Any]:
+        """All but the per-sample arrays, as in report.json."""
+        stored = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "arrays"}
+        derived = ("random_accuracy", "class_distance", "by_attack", "balanced", "per_class", "per_group")
+        return {**self._figures(slice(None)), **stored, **{name: getattr(self, name) for name in derived}}
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write report.json and its arrays. An interrupted save leaves the folder's earlier report whole."""
+        folder, buffer = Path(folder), io.BytesIO()
+        np.savez(buffer, allow_pickle=False, **self.arrays)
+        # The arrays get a name of their own, so that replacing report.json is the one step that switches reports.
+        name = f"arrays-{hashlib.sha256(buffer.getbuffer()).hexdigest()[:16]}.npz"
+        document = {"format": FORMAT, "version": VERSION, **self.to_dict(), "arrays": name}
+        text = json.dumps(document, indent=1, ensure_ascii=False)
+        with replacing(folder / name) as path:
+            path.write_bytes(buffer.getbuffer())
+        with replacing(folder / "report.json") as path:
+            path.write_text(text, encoding="utf-8")
+        for earlier in folder.glob(f"arrays-{'[0-9a-f]' * 16}.npz"):
+            if earlier.name != name:
+                earlier.unlink()
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Report":
+        """Read a folder that `save` wrote, or its report.json."""
+        path = Path(folder) / "report.json" if Path(folder).is_dir() else Path(folder)
+        try:
+            document = json.loads(path.read_bytes())
+            if document["format"] != FORMAT:
+                raise ValueError(f"its format is {document['format']!r}")
+            if document["version"] > VERSION:
+                raise ValueError(f"it has format version {document['version']}, which needs a newer geoattack")
+            with np.load(path.parent / Path(document["arrays"]).name, allow_pickle=False) as file:
+                document["arrays"] = dict(file)
+            return cls(**{each.name: document[each.name] for each in fields(cls)})
+        except (ValueError, KeyError, TypeError, EOFError, BadZipFile) as error:
+            raise ValueError(f"cannot read {path} as a geoattack report: {error}") from error
+
+    def __str__(self) -> str:
+        def share(value: float, interval: list[float]) -> str:
+            return f"{value:6.1%} ({interval[0]:.1%} to {interval[1]:.1%})"
+
+        intervals = self.intervals
+        columns = {"certified": self.certified_accuracy, **self.by_attack, "random noise": self.random_accuracy}
+        others = {name: values for name, values in columns.items() if values is not None}
+        lines = [
+            f"Clean accuracy on {len(self.labels)} samples: {share(self.clean_accuracy, intervals['clean_accuracy'])}",
+            f"{'eps, ' + self.norm:>14}  {'robust (95% interval)':<26}" + "".join(f"{name:>14}" for name in others),
+        ]
+        for i, eps in enumerate(self.eps):
+            robust = share(self.robust_accuracy[i], intervals["robust_accuracy"][i])
+            lines.append(f"{eps:>14.4g}  {robust:<26}" + "".join(f"{values[i]:>14.1%}" for values in others.values()))
+        if self.class_distance is not None:
+            lines.append(f"Two samples of one class typically lie {self.class_distance:.3g} apart.")
+        return "\n".join([*lines, *self.notes])
+
+    def _figures(self, rows: Any) -> dict[str, Any]:
+        correct, radius = self.arrays["correct"][rows], self.certified_radius
+        clean, robust = float(correct.mean()), self.arrays["robust"][rows].mean(0).tolist()
+        certified = None
+        if radius is not None:
+            eps = np.array(self.eps)
+            certified = (correct[:, None] & ((radius[rows, None] > eps) | (eps == 0))).mean(0).tolist()
+
+        def interval(share: float) -> list[float]:
+            return list(wilson_interval(share, len(correct)))
+
+        return {
+            "samples": len(correct),
+            "clean_accuracy": clean,
+            "robust_accuracy": robust,
+            "certified_accuracy": certified,
+            "intervals": {
+                "clean_accuracy": interval(clean),
+                "robust_accuracy": list(map(interval, robust)),
+                "certified_accuracy": certified and list(map(interval, certified)),
+            },
+        }

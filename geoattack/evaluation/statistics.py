@@ -1,0 +1,22 @@
+"""Confidence intervals."""
+
+import math
+from statistics import NormalDist
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    """The 95% Wilson interval of a share of `count` independent samples. It stays honest at 0 and 1."""
+    if not count:
+        return 0.0, 1.0
+    spread = _Z**2 / count
+    centre = (share + spread / 2) / (1 + spread)
+    reach = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    return max(0.0, min(share, centre - reach)), min(1.0, max(share, centre + reach))
+
+
+def mean_interval(mean: float, deviation: float, count: int) -> tuple[float, float]:
+    """The 95% normal interval of a mean."""
+    reach = _Z * deviation / math.sqrt(count)
+    return mean - reach, mean + reach

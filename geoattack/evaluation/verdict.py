@@ -1,0 +1,156 @@
+"""`evaluate`: the robustness curve of a model, from above by attacks and from below by proofs."""
+
+import platform
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import geoattack
+from geoattack.attacks.balls import BoundsOption, Norm
+from geoattack.attacks.inputs import as_curvature, as_optional_labels, as_samples, as_tensor, require_choice
+from geoattack.attacks.named import ATTACKS
+from geoattack.evaluation.batch import Task
+from geoattack.evaluation.batches import run_batches
+from geoattack.evaluation.certificates import NoProofError, find_prover
+from geoattack.evaluation.diagnosis import diagnose
+from geoattack.evaluation.report import Report
+from geoattack.evaluation.suite import NamedAttack
+from geoattack.kernels.dispatch import describe
+from geoattack.models.converters import convert, is_convertible
+
+
+def evaluate(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    eps: Any = 8 / 255,
+    *,
+    norm: Norm = "linf",
+    bounds: BoundsOption = "auto",
+    targeted: bool = False,
+    seed: int = 0,
+    c: float | Tensor = 1,
+    output: str = "tangent",
+    attacks: Sequence[str] | Mapping[str, NamedAttack] | None = None,
+    groups: Any = None,
+    classes: Sequence[str] | None = None,
+    batch_size: int | None = None,
+    progress: Callable[[int, int], object] | None = None,
+) -> Report:
+    """The model's accuracy at each budget of `eps`, under the strongest attacks that we have and, if provable, certified.
+
+    A sample is robust at a budget if it is right when clean and no attack fools the model within it. `norm`, `bounds`,
+    `targeted`, `seed`, `c` and `output` are those of the attacks.
+
+    Args:
+        attacks: None for the strongest suite. Or the attacks to compare: names ("fgsm", "pgd", "agsm", "pagd", "rpgd"),
+            or a mapping from your own names to callables attack(model, x, y, eps).
+        groups: a subject, session or other group for each sample, for figures by group.
+        classes: a name for each class.
+        batch_size: by default, one that fits. It is halved if the device runs out of memory.
+        progress: called after each batch with the number of samples done and their total.
+    """
+    started = time.perf_counter()
+    with torch.inference_mode(False):
+        x = as_samples(x)
+        labels = as_optional_labels(y, x, targeted)
+    if not len(x):
+        raise ValueError("x holds no samples, so there is no accuracy to report")
+    if groups is not None and np.shape(groups := _plain(groups)) != (len(x),):
+        raise ValueError(f"groups must hold one entry for each of the {len(x)} samples, not shape {np.shape(groups)}")
+
+    surrogate, prover = model, None
+    if is_convertible(model):
+        with suppress(ValueError):  # a torch model with a part that we do not know is attacked as it is
+            surrogate = convert(model)
+    with suppress(NoProofError):
+        prover = find_prover(surrogate, norm) if output == "tangent" else None
+    curvature = as_curvature(c)
+    options = {"norm": norm, "bounds": bounds, "targeted": targeted, "seed": seed, "c": curvature}
+    task = Task(
+        model,
+        surrogate,
+        _budgets(eps),
+        norm,
+        bounds,
+        curvature,
+        targeted,
+        output,
+        hyperbolic=output != "tangent" or norm in ("poincare", "lorentz") or _is_hyperbolic(model),
+        prover=prover,
+        attacks=_named(attacks, options),
+    )
+    arrays, counts, batch_sizes = run_batches(task, x, labels, seed, batch_size, progress)
+
+    class_count = arrays["clean_logits"].shape[1]
+    if classes is not None and len(classes) != class_count:
+        raise ValueError(f"the model has {class_count} classes, but {len(classes)} names were given")
+    if groups is not None:
+        arrays["groups"] = groups.astype(str)
+    notes = diagnose(arrays, counts, x)
+    for note in notes:
+        warnings.warn(note, RuntimeWarning, stacklevel=2)
+    return Report(
+        eps=list(task.budgets),
+        norm=norm if isinstance(norm, str) else getattr(norm, "__name__", "custom"),
+        classes=[str(name) for name in (range(class_count) if classes is None else classes)],
+        attacks=None if task.attacks is None else list(task.attacks),
+        settings={
+            "bounds": bounds if bounds in ("auto", None) else [float(bound) for bound in bounds],
+            "targeted": bool(targeted),
+            "seed": int(seed),
+            "c": curvature,
+            "output": output,
+            "batch_sizes": batch_sizes,
+            "model": type(model).__name__,
+        },
+        passes={name: counts.get(name, 0) for name in ("forward", "backward")},
+        versions={
+            "geoattack": geoattack.__version__,
+            "torch": str(torch.__version__),
+            "python": platform.python_version(),
+            "backend": describe(x.device),
+        },
+        notes=notes,
+        seconds=time.perf_counter() - started,
+        arrays=arrays,
+    )
+
+
+def _plain(values: Any) -> np.ndarray:
+    return np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+
+
+def _budgets(eps: Any) -> tuple[float, ...]:
+    budgets = torch.atleast_1d(as_tensor(eps).double())
+    if budgets.ndim != 1 or not len(budgets) or not (budgets.isfinite() & (budgets >= 0)).all():
+        raise ValueError(f"eps must be one budget or a list of them, each finite and zero or more, not {eps}")
+    return tuple(budgets.tolist())
+
+
+def _named(attacks: Any, options: dict[str, Any]) -> dict[str, NamedAttack] | None:
+    if attacks is None:
+        return None
+    if not len(attacks):
+        raise ValueError("attacks is empty: pass None for the strongest suite")
+    if isinstance(attacks, Mapping):
+        return {str(name): attack for name, attack in attacks.items()}
+    names = [attacks] if isinstance(attacks, str) else list(attacks)
+    for name in names:
+        require_choice("each attack", name, ATTACKS)
+    return {name: partial(ATTACKS[name], **options) for name in names}
+
+
+def _is_hyperbolic(model: Any) -> bool:
+    """Our own models say so. Another is if any of its layers comes from HypLL or geoopt."""
+    model = getattr(model, "module_", model)
+    modules = list(model.modules()) if isinstance(model, nn.Module) else [model]
+    libraries = {type(module).__module__.partition(".")[0] for module in modules}
+    return bool(libraries & {"hypll", "geoopt"}) or any(getattr(m, "hyperbolic", False) is True for m in modules)

@@ -1,0 +1,39 @@
+"""Opens model files of every layout that we know."""
+
+import os
+from pathlib import Path
+
+from torch import nn
+
+from geoattack.models.loading import own, poincare_resnet
+from geoattack.models.loading.contents import read
+from geoattack.models.loading.own import save
+
+# The first layout that recognises a file's contents makes the model from them.
+LAYOUTS = {
+    "a file from ga.models.save": (own.recognise, own.restore),
+    "a state dict from the Poincaré ResNet authors' script": (poincare_resnet.recognise, poincare_resnet.restore),
+}
+SHIPPED = {"poincare-resnet20-cifar10": Path(__file__).parents[1] / "weights" / "poincare_resnet20_cifar10.safetensors"}
+
+
+def load(source: str | os.PathLike[str]) -> nn.Module:
+    """The model in a file, or the shipped "poincare-resnet20-cifar10", in eval mode, on the CPU, in the file's dtype.
+
+    It reads files from `save`, and state dicts from the Poincaré ResNet authors' training script. No code in a file is
+    ever run. A file that cannot be used raises a ValueError that names the cause.
+    """
+    path = SHIPPED[source] if isinstance(source, str) and source in SHIPPED else Path(source)
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is neither a file nor a shipped model ({', '.join(SHIPPED)})")
+    try:
+        contents = read(path)
+        for recognise, restore in LAYOUTS.values():
+            if recognise(contents):
+                return restore(contents)
+        raise ValueError(f"the file is neither {' nor '.join(LAYOUTS)}")
+    except ValueError as error:
+        raise ValueError(f"cannot load {path}: {error}") from error
+
+
+__all__ = ["load", "save"]

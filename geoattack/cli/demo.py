@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -22,9 +23,9 @@ def main() -> None:
     torch.manual_seed(0)
     table = Table("Model and data", "Attack", "Budget", "Accuracy", "Time")
 
-    def add(title: str, model: nn.Module, data: Split, epochs: int, attacks: list[tuple[str, str, Attack]]) -> None:
+    def add(title: str, model: nn.Module, data: Split, attacks: list[tuple[str, str, Attack]], **options: Any) -> None:
         with console.status(f"Training {title}"):
-            ga.train(model.to(device), data.x_train, data.y_train, epochs=epochs, batch_size=64, learning_rate=0.03)
+            ga.train(model.to(device), data.x_train, data.y_train, batch_size=64, learning_rate=0.03, **options)
         x, y = data.x_test.to(device), data.y_test.to(device)
         correct = model(x).argmax(1) == y
         table.add_row(title, "none", "", f"{correct.float().mean():.1%}", "")
@@ -37,12 +38,12 @@ def main() -> None:
     riemannian: list[tuple[str, str, Attack]] = [
         ("Riemannian PGD", f"geodesic {eps}", partial(ga.rpgd, eps=eps)) for eps in (0.25, 0.5, 1.0)
     ]
-    add("SPDNet, EMG hand signs", ga.models.SPDNet((8, 8), classes=4), emg(), 20, riemannian)
+    add("SPDNet, EMG hand signs", ga.models.SPDNet((8, 8), classes=4), emg(), riemannian, epochs=20)
     flat: list[tuple[str, str, Attack]] = [
         (attack.__name__.upper(), "L∞ 0.1", partial(attack, eps=0.1)) for attack in (ga.fgsm, ga.agsm, ga.pgd, ga.pagd)
     ]
-    network = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16 * 6 * 6, 10))
-    add("CNN, digits", network, digits(), 12, flat)
+    network = ga.models.PoincareResNet(depth=8, channels=1)
+    add("Poincaré ResNet, digits", network, digits(), flat, epochs=4, optimiser="muon")
     table.caption = f"Back end: {describe(device)}. {time.perf_counter() - started:.1f} s in all, training included."
     console.print(table)
 

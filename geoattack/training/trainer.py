@@ -1,20 +1,22 @@
-"""Trains a classifier with AdamW on a one-cycle schedule."""
+"""Trains a classifier with AdamW or Muon on a one-cycle schedule."""
 
 import hashlib
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from geoattack.attacks.inputs import as_labels, as_samples, as_tensor, require_choice, require_count
 from geoattack.attacks.named import ATTACKS
 from geoattack.attacks.objectives import CrossEntropy
 from geoattack.files import replacing
 from geoattack.training.augment import crop_and_flip
+from geoattack.training.muon import Muon
 
 
 class Epoch(NamedTuple):
@@ -34,7 +36,10 @@ def train(
     batch_size: int = 128,
     learning_rate: float = 1e-2,
     weight_decay: float = 1e-2,
+    optimiser: str = "adamw",
     augment: bool = False,
+    shift: int = 4,
+    crops: Sequence[int] = (),
     attack: str | None = None,
     attack_options: Mapping[str, Any] | None = None,
     attacked_share: float = 1.0,
@@ -48,7 +53,9 @@ def train(
         x, y: samples and class indices. 8-bit images are divided by 255 a batch at a time.
         learning_rate: the peak. The rate climbs for the first 15% of the run, then falls to zero on a cosine.
         weight_decay: applied to matrices and filters only.
-        augment: random crops and flips, for images (batch, channels, height, width).
+        optimiser: "adamw", or "muon" for Muon on convolution filters and AdamW, at 0.3 times the rate, on the rest.
+        augment: random flips, and shifts by up to `shift` pixels, for images (batch, channels, height, width).
+        crops: with `augment`, the first epochs train on random squares of these sizes, one for each, which is cheaper.
         attack: "fgsm", "pgd", "agsm", "pagd" or "rpgd", for adversarial training, called with `attack_options`.
         attacked_share: the share of each batch that is replaced by adversarial examples.
         checkpoint: a file written after each epoch. If it exists, training resumes from it, and ends with the weights
@@ -61,30 +68,31 @@ def train(
     require_count("batch_size", batch_size, 1)
     require_count("the number of samples", len(x), 1)
     require_choice("attack", attack, (None, *ATTACKS))
+    require_choice("optimiser", optimiser, ("adamw", "muon"))
+    require_count("shift", shift, 0)
     if not 0 <= attacked_share <= 1:
         raise ValueError(f"attacked_share must lie between 0 and 1, not {attacked_share}")
     if attack_options and attack is None:
         raise ValueError("attack_options were given without an attack")
     if augment and x.ndim != 4:
         raise ValueError(f"augment needs images (batch, channels, height, width), not shape {tuple(x.shape)}")
+    if crops and not (augment and len(crops) <= epochs and 1 <= min(crops) <= max(crops) <= min(x.shape[2:])):
+        raise ValueError(f"crops need augment, and at most one size for each epoch, within the image: not {crops}")
 
     weights = [p for p in model.parameters() if p.requires_grad]
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in weights if p.ndim > 1]},
-        {"params": [p for p in weights if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    optimiser = torch.optim.AdamW(groups, learning_rate, weight_decay=weight_decay, foreach=True)
+    optimisers = _optimisers(weights, optimiser, learning_rate, weight_decay)
     history: list[Epoch] = []
     if checkpoint is not None:
         settings = {
             "epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate, "weight_decay": weight_decay,
-            "augment": augment, "attack": attack, "attack_options": sorted((attack_options or {}).items()),
+            "optimiser": optimiser, "augment": augment, "shift": shift, "crops": list(crops),
+            "attack": attack, "attack_options": sorted((attack_options or {}).items()),
             "attacked_share": attacked_share, "seed": seed, "data": _digest(x, y),
             "model": [(name, tuple(value.shape)) for name, value in model.state_dict().items()],
         }  # fmt: skip
         described = {name: repr(value) for name, value in settings.items()}
         if Path(checkpoint).exists():
-            history = _resume(checkpoint, described, model, optimiser)
+            history = _resume(checkpoint, described, model, optimisers)
 
     device, batches = weights[0].device, math.ceil(len(x) / batch_size)
     model.train()
@@ -95,7 +103,8 @@ def train(
             for index, rows in enumerate(torch.randperm(len(x)).tensor_split(batches)):
                 inputs, labels = x[rows].to(device), y[rows].to(device)
                 inputs = inputs.to(weights[0].dtype) / 255 if x.dtype == torch.uint8 else inputs.to(weights[0].dtype)
-                inputs = crop_and_flip(inputs) if augment else inputs
+                if augment:
+                    inputs = crop_and_flip(inputs, *((0, crops[number]) if number < len(crops) else (shift,)))
                 if attack is not None and (count := round(attacked_share * len(rows))):
                     options = {"seed": int(torch.randint(2**31, ())), **(attack_options or {})}
                     inputs[:count] = ATTACKS[attack](model, inputs[:count], labels[:count], **options)
@@ -103,24 +112,39 @@ def train(
                 if index == 0:
                     CrossEntropy(y).check(logits)
                 loss = nn.functional.cross_entropy(logits, labels)
-                for group in optimiser.param_groups:
-                    group["lr"] = learning_rate * _one_cycle((number * batches + index + 0.5) / (epochs * batches))
-                optimiser.zero_grad()
+                model.zero_grad()
                 loss.backward()
-                optimiser.step()
+                _step(optimisers, _one_cycle((number * batches + index + 0.5) / (epochs * batches)))
                 totals += torch.stack([loss.detach() * len(rows), (logits.argmax(1) == labels).sum()])
         history.append(Epoch(number + 1, *(totals / len(x)).tolist()))
         if not math.isfinite(history[-1].loss):
             raise FloatingPointError(f"the loss was not finite in epoch {number + 1}: try a lower learning_rate")
         if checkpoint is not None:
-            state = {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
+            state = {"model": model.state_dict(), "optimisers": [each.state_dict() for each in optimisers]}
             with replacing(checkpoint) as path:
                 torch.save({**state, "settings": described, "history": list(map(tuple, history))}, path)
         if on_epoch is not None:
             on_epoch(history[-1])
-    optimiser.zero_grad()
+    model.zero_grad()
     model.eval()
     return history
+
+
+def _optimisers(weights: list[nn.Parameter], name: str, rate: float, decay: float) -> list[Optimizer]:
+    filters = [p for p in weights if p.ndim > 2 and name == "muon"]
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in weights if p.ndim == 2 or (p.ndim > 2 and not filters)]},
+        {"params": [p for p in weights if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    adamw = torch.optim.AdamW(groups, rate * (0.3 if filters else 1), weight_decay=decay, fused=True)
+    return [adamw, Muon(filters, rate, decay)] if filters else [adamw]
+
+
+def _step(optimisers: list[Optimizer], share: float) -> None:
+    for optimiser in optimisers:
+        for group in optimiser.param_groups:
+            group["lr"] = optimiser.defaults["lr"] * share
+        optimiser.step()
 
 
 def _one_cycle(progress: float, warm_up: float = 0.15) -> float:
@@ -137,7 +161,7 @@ def _digest(*tensors: Tensor) -> str:
 
 
 def _resume(
-    checkpoint: str | os.PathLike[str], settings: dict[str, str], model: nn.Module, optimiser: torch.optim.Optimizer
+    checkpoint: str | os.PathLike[str], settings: dict[str, str], model: nn.Module, optimisers: list[Optimizer]
 ) -> list[Epoch]:
     saved = torch.load(checkpoint, map_location="cpu", weights_only=True)
     if not isinstance(saved, dict) or "settings" not in saved:
@@ -145,5 +169,6 @@ def _resume(
     if changed := [name for name, value in settings.items() if saved["settings"].get(name) != value]:
         raise ValueError(f"{checkpoint} belongs to a run with other {', '.join(changed)}: name another file")
     model.load_state_dict(saved["model"])
-    optimiser.load_state_dict(saved["optimiser"])
+    for optimiser, state in zip(optimisers, saved["optimisers"], strict=True):
+        optimiser.load_state_dict(state)
     return [Epoch(*epoch) for epoch in saved["history"]]

@@ -4,6 +4,7 @@ from torch import nn
 
 import geoattack as ga
 from geoattack.training.augment import crop_and_flip
+from geoattack.training.muon import Muon
 
 
 def network():
@@ -13,10 +14,17 @@ def network():
     )
 
 
-def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
+def resnet():
+    torch.manual_seed(1)
+    return ga.models.PoincareResNet(8, (2, 3, 4), channels=1)
+
+
+@pytest.mark.parametrize(("network", "options"), [(network, {}), (resnet, {"optimiser": "muon", "crops": [5, 6, 6]})])
+def test_a_resumed_run_ends_as_an_unbroken_one(network, options, tmp_path):
     data = ga.data.digits()
     x, y = (data.x_train[:200] * 255).byte(), data.y_train[:200]
     settings = {"epochs": 4, "augment": True, "attack": "pgd", "attack_options": {"steps": 1}, "attacked_share": 0.5}
+    settings |= options
     unbroken, broken, resumed = network(), network(), network()
     state = torch.get_rng_state()
     history = ga.train(unbroken, x, y, **settings)
@@ -53,6 +61,28 @@ def test_augmentation_gives_shifted_and_mirrored_copies():
         (2, 3, 4)
     )
     assert matches.any(1).all() and matches.any(0).all()
+
+
+def test_the_first_epochs_see_crops_of_the_given_sizes():
+    model, image, seen = resnet(), torch.rand(1, 1, 8, 7), []
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    ga.train(model, image, [0], epochs=3, augment=True, crops=[4, 7])
+    assert [x.shape[2:] for x in seen] == [(4, 4), (7, 7), (8, 7)] and torch.isin(seen[1], image).all()
+    with pytest.raises(ValueError, match="crops"):
+        ga.train(model, image, [0], augment=True, crops=[8])
+
+
+def test_muon_follows_torchs_on_flattened_filters():
+    start = torch.randn(3, 4, 2, 3, 3) / 10
+    ours, theirs = [nn.Parameter(w.clone()) for w in start], [nn.Parameter(w.flatten(1).clone()) for w in start]
+    optimisers = Muon(ours, 0.1, 0.5), torch.optim.Muon(theirs, 0.1, 0.5, momentum=0.9)
+    for gradients in torch.randn(5, *start.shape):
+        for a, b, gradient in zip(ours, theirs, gradients, strict=True):
+            a.grad, b.grad = gradient, gradient.flatten(1).clone()
+        for optimiser in optimisers:
+            optimiser.step()
+    # Theirs works in bfloat16. The weights move by about 0.1.
+    torch.testing.assert_close(torch.stack(ours).flatten(2), torch.stack(theirs), rtol=0, atol=4e-3)
 
 
 def test_a_label_out_of_range_is_named():

@@ -112,7 +112,8 @@ class BatchNorm(nn.Module):
             return Pixels(*call(network.linear_norm_residual, *stored, shortcut))
 
         w, rise = call(network.linear_point, *linear, float(space.authors), space.highest)
-        *midpoint, tangent = call(network.norm_midpoint, w.sum((0, 1, 2)), rise.sum(), rise.numel(), space.root)
+        found = call(network.norm_midpoint, w.sum((0, 1, 2)), rise.sum(), rise.numel(), space.root)
+        midpoint, tangent = found[:2], found[2]
         variance = call(network.norm_squared_distance, w, rise, *midpoint)[0].mean() / space.root**2
         if self.stored:
             self.running_midpoint.lerp_(tangent.detach().to(self.running_midpoint.dtype), 0.1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import index
 from typing import Literal
 
@@ -81,7 +82,7 @@ class PoincareResNet(ResNet):
         self.samples_interact = variant == "authors"
         stored = variant == "textbook"
         self.conv, self.bn = Convolution(channels, widths[0], 3), BatchNorm(widths[0], stored)
-        self.group1, self.group2, self.group3 = self._groups(lambda *plan: Block(*plan, stored))
+        self.group1, self.group2, self.group3 = self._groups(partial(Block, stored=stored))
         self.fc = Classifier(widths[2], classes)
 
     @without_autocast

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from geoattack.models.loading import own, poincare_resnet
+from geoattack.models.loading import hycoclip, own, poincare_resnet
 from geoattack.models.loading.contents import read
 from geoattack.models.loading.own import save
 
@@ -13,6 +13,7 @@ from geoattack.models.loading.own import save
 LAYOUTS = {
     "a file from ga.models.save": (own.recognise, own.restore),
     "a state dict from the Poincaré ResNet authors' script": (poincare_resnet.recognise, poincare_resnet.restore),
+    "a HyCoCLIP or MERU checkpoint": (hycoclip.recognise, hycoclip.restore),
 }
 SHIPPED = {"poincare-resnet20-cifar10": Path(__file__).parents[1] / "weights" / "poincare_resnet20_cifar10.safetensors"}
 
@@ -22,7 +23,11 @@ def load(source: str | os.PathLike[str]) -> nn.Module:
 
     It reads files from `save`, and state dicts from the Poincaré ResNet authors' training script. No code in a file is
     ever run. A file that cannot be used raises a ValueError that names the cause.
+
+    It also reads HyCoCLIP, MERU and their CLIP baselines. A name such as "hycoclip_vit_s" downloads the authors' file.
     """
+    if source in hycoclip.PUBLISHED:
+        source = hycoclip.download(str(source))
     path = SHIPPED[source] if isinstance(source, str) and source in SHIPPED else Path(source)
     if not path.is_file():
         raise FileNotFoundError(f"{path} is neither a file nor a shipped model ({', '.join(SHIPPED)})")

@@ -36,9 +36,27 @@ def _read_safetensors(path: Path) -> Contents:
         raise ValueError(f"the file is truncated or damaged: {error}") from error
 
 
+class _Inert:
+    """Takes the place of a pickled object, and drops its contents."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+# What an OmegaConf list is made of. Training checkpoints hold one among the optimiser's settings.
+_DROPPED = (
+    *("omegaconf.listconfig.ListConfig", "omegaconf.dictconfig.DictConfig", "omegaconf.nodes.AnyNode"),
+    *("omegaconf.base.ContainerMetadata", "omegaconf.base.Metadata", "collections.defaultdict", "typing.Any"),
+    *("builtins.list", "builtins.dict", "builtins.int"),
+)
+
+
 def _read_pickle(path: Path) -> Contents:
     try:
-        with path.open("rb") as file:
+        with path.open("rb") as file, torch.serialization.safe_globals([(_Inert, name) for name in _DROPPED]):
             entries = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise almost anything
         if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL ([\w.]+)", str(error))):

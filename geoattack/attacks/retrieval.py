@@ -1,0 +1,162 @@
+"""Objectives for image-text retrieval. The model returns image embeddings, and the captions' are fixed."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from geoattack.attacks.balls.hyperbolic import require_in_ball, require_on_hyperboloid
+from geoattack.attacks.inputs import as_tensor, require_choice, require_count
+from geoattack.attacks.objectives import Objective
+from geoattack.attacks.per_sample import refuse
+from geoattack.geometry.embedding import EmbeddingSpace
+from geoattack.kernels.precision import working_dtype
+
+
+def retrieval_objective(
+    model: Any,
+    captions: Any,
+    own: Sequence[Any] | Tensor,
+    kind: Literal["gallery", "batch", "targeted"] = "gallery",
+    *,
+    k: int = 10,
+) -> Objective:
+    """What to pass as `y` to attack a dual encoder's images.
+
+    `captions` (M, d) are embeddings from `model.encode_text`. `own` has an entry for each image: the index of its
+    caption, or a list of them.
+
+    - "gallery" drives all of an image's captions out of its top `k` among all M.
+    - "batch" is the AGSM authors' loss. It sees only the first caption of each image in the batch.
+    - "targeted" makes the image retrieve `own` first, so `own` then names the captions to aim at.
+    """
+    require_choice("kind", kind, _KINDS)
+    require_count("k", k, 1)
+    space = getattr(model, "space", None)
+    if not isinstance(space, EmbeddingSpace):
+        raise TypeError(f"model must be a ga.models.HyCoCLIP or ga.models.DualEncoder, not {type(model).__name__}")
+    points = as_tensor(captions)
+    require_embeddings(space, points, "caption", measured=256)  # enough to show a wrong geometry or curvature
+    points, indices = points.to(working_dtype(points.dtype)), _as_indices(own, len(points)).to(points.device)
+    if kind == "batch":
+        paired = indices[:, 0].unique()
+        indices = _as_indices([torch.isin(paired, row).nonzero()[:, 0] for row in indices], len(paired))
+        points, indices = points[paired], indices.to(points.device)
+    return _KINDS[kind](_Gallery(space, points), indices, k if kind == "gallery" else 1)
+
+
+def require_embeddings(space: EmbeddingSpace, points: Tensor, what: str, measured: int | None = None) -> None:
+    """Raise unless `points` (count, d) are finite, and all, or the first `measured`, lie in the space."""
+    if points.ndim != 2 or not points.is_floating_point():
+        raise ValueError(f"{what} embeddings must be floating point (count, d), not {points.dtype} {(*points.shape,)}")
+    subject = f"of the {what} embeddings "
+    refuse(~(points.amax(1).isfinite() & points.amin(1).isfinite()), f"{subject}is not finite")
+    points = points[:measured]
+    if space.geometry == "cosine":
+        refuse(~points.any(1), f"{subject}is zero, so it has no direction")
+    else:
+        (require_in_ball if space.geometry == "poincare" else require_on_hyperboloid)(points, space.c, subject)
+
+
+class _Gallery(NamedTuple):
+    """All images share it, so it is kept from the per-sample tensors."""
+
+    space: EmbeddingSpace
+    captions: Tensor
+
+
+class _Retrieval(Objective):
+    """`own` (batch, most) indexes the gallery, padded with −1. An image's other captions are never its rivals."""
+
+    def __init__(self, gallery: _Gallery, own: Tensor, k: int) -> None:
+        self.gallery, self.own, self.k = gallery, own, k
+
+    def check(self, output: Tensor) -> None:
+        space, captions = self.gallery
+        if output.shape != (len(self.own), captions.shape[1]):
+            raise ValueError(
+                f"the objective is for {len(self.own)} image embeddings of {captions.shape[1]} coordinates, "
+                f"but the model returned shape {tuple(output.shape)}"
+            )
+        require_embeddings(space, output.detach(), "image")
+        self.gallery, self.own = _Gallery(space, captions.to(output.device)), self.own.to(output.device)
+
+    def fooled(self, output: Tensor) -> Tensor:
+        own, rivals = self._distances(output)
+        return (rivals <= own.amin(1, keepdim=True)).sum(1) >= self.k
+
+    def representation(self, output: Tensor) -> Tensor:
+        return self.gallery.space.to_tangent(output)
+
+    def _distances(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        return self._split(self.gallery.space.cdist(output, self.gallery.captions))
+
+    def _split(self, table: Tensor) -> tuple[Tensor, Tensor]:
+        """Each image's own entries (batch, most) and its rivals' (batch, M), with infinity in the gaps."""
+        padding = self.own < 0
+        columns = torch.where(padding, self.own[:, :1], self.own)
+        return table.gather(1, columns).masked_fill(padding, torch.inf), table.scatter(1, columns, torch.inf)
+
+
+class GalleryRetrieval(_Retrieval):
+    """The mean distance to the image's own captions, less half that to its k nearest rivals.
+
+    Text-to-image recall depends on the first term alone, and image-to-text recall on the full difference. This is the
+    mean of the two losses.
+    """
+
+    def loss(self, output: Tensor) -> Tensor:
+        own, rivals = self._distances(output)
+        return _mean(own) - _mean(rivals.topk(min(self.k, rivals.shape[1]), largest=False).values) / 2
+
+
+class BatchRetrieval(_Retrieval):
+    """Cross-entropy over inner products, without a temperature, in the form of `CrossEntropy` that does not vanish."""
+
+    def loss(self, output: Tensor) -> Tensor:
+        space, captions = self.gallery
+        own, rivals = self._split(-space.inner_at(space.cdist(output, captions).double()))
+        return _softmin(own) - _softmin(rivals)
+
+
+class TargetedRetrieval(_Retrieval):
+    """How much nearer the nearest target is than the nearest other caption."""
+
+    def loss(self, output: Tensor) -> Tensor:
+        targets, rivals = self._distances(output)
+        return _mean(rivals.amin(1, keepdim=True)) - targets.amin(1)
+
+    def fooled(self, output: Tensor) -> Tensor:
+        targets, rivals = self._distances(output)
+        return targets.amin(1) < rivals.amin(1)
+
+
+_KINDS: dict[str, type[_Retrieval]] = {
+    "gallery": GalleryRetrieval,
+    "batch": BatchRetrieval,
+    "targeted": TargetedRetrieval,
+}
+
+
+def _mean(distances: Tensor) -> Tensor:
+    """Each row's mean, gaps aside. An image with no rival gets 0, and is still driven from its own captions."""
+    gaps = distances == torch.inf
+    return distances.masked_fill(gaps, 0).sum(1) / (~gaps).sum(1).clamp(min=1)
+
+
+def _softmin(distances: Tensor) -> Tensor:
+    """As `_mean`, for −logsumexp(−distances)."""
+    empty = (distances == torch.inf).all(1, keepdim=True)
+    return -(-distances.masked_fill(empty, 0)).logsumexp(1)
+
+
+def _as_indices(own: Sequence[Any] | Tensor, captions: int) -> Tensor:
+    rows = [as_tensor(entry).cpu().flatten() for entry in own]
+    for image, row in enumerate(rows):
+        if not len(row):
+            raise ValueError(f"image {image} has no caption")
+        if row.is_floating_point() or row.dtype == torch.bool or row.min() < 0 or row.max() >= captions:
+            raise ValueError(f"image {image} has captions {row.tolist()}, but indices run from 0 to {captions - 1}")
+    return pad_sequence([row.long() for row in rows], True, -1) if rows else torch.empty(0, 1, dtype=torch.long)

@@ -1,0 +1,201 @@
+"""Recall of a dual encoder whose images are attacked."""
+
+import hashlib
+from collections.abc import Callable, MutableMapping, Sequence
+from itertools import product
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from geoattack.attacks.inputs import require_choice, require_count
+from geoattack.attacks.named import ATTACKS, Keep
+from geoattack.attacks.retrieval import require_embeddings, retrieval_objective
+from geoattack.attacks.victim import borrow
+from geoattack.data.captions import CaptionedImages
+from geoattack.evaluation.retrieval_report import RetrievalReport
+from geoattack.evaluation.retrieval_scores import Scorer
+from geoattack.models.dual_encoder import Encoders
+
+_CHOICES = {
+    "attack": ("fgsm", "agsm", "pgd", "pagd"),
+    "objective": ("gallery", "batch"),
+    "norm": ("linf", "l2"),
+    "keep": ("best", "last"),
+    "shift": ("probe", "previous"),
+    "precision": ("float32", "bfloat16"),
+}
+
+
+class Settings(NamedTuple):
+    """One attack at one budget. See `evaluate_retrieval`."""
+
+    attack: str
+    eps: float
+    objective: Literal["gallery", "batch"]
+    k: int
+    norm: str
+    steps: int
+    step_share: float
+    keep: Keep
+    shift: str
+    precision: str
+
+
+def evaluate_retrieval(
+    model: Encoders,
+    data: CaptionedImages,
+    eps: float | Sequence[float] = 8 / 255,
+    attacks: str | Sequence[str] = _CHOICES["attack"],
+    *,
+    objective: Literal["gallery", "batch"] = "gallery",
+    norm: Literal["linf", "l2"] = "linf",
+    steps: int = 20,
+    step_share: float = 0.1,
+    keep: Keep = "best",
+    shift: Literal["probe", "previous"] = "probe",
+    precision: Literal["float32", "bfloat16"] = "float32",
+    ks: Sequence[int] = (1, 5, 10),
+    examples: int = 4,
+    batch_size: int = 32,
+    seed: int = 0,
+    progress: Callable[[int, int], object] | None = None,
+    finished: MutableMapping[str, np.ndarray] | None = None,
+) -> RetrievalReport:
+    """Attack every image with each attack at each budget, and measure retrieval in both directions.
+
+    PGD and PAGD take `steps` steps of `step_share`·eps. The AGSM authors' setting is objective="batch", keep="last".
+    precision="bfloat16" runs the encoder so during the attacks; scores always come from the model as it is.
+    `progress(done, total)` counts one unit for each batch, clean and under each attack and budget.
+    `finished` keeps each attacked batch's embeddings, so that a call that is given it again skips that work.
+    """
+    if not hasattr(model, "space") or not isinstance(data, CaptionedImages):
+        raise TypeError("evaluate_retrieval takes a HyCoCLIP or a DualEncoder, and data from ga.data.read_captions")
+    ks = sorted(set(ks))
+    if not ks:
+        raise ValueError("ks must hold at least one cut-off, such as (1, 5, 10)")
+    counts = [("ks", k, 1) for k in ks] + [("steps", steps, 1), ("batch_size", batch_size, 1)]
+    for name, count, least in [*counts, ("examples", examples, 0), ("seed", seed, 0)]:
+        require_count(name, count, least)
+    shared = objective, int(ks[-1]), norm, int(steps), float(step_share), keep, shift, precision
+    names = dict.fromkeys([attacks] if isinstance(attacks, str) else attacks)
+    plan = [_checked(Settings(name, budget, *shared)) for budget, name in product(_budgets(eps), names)]
+    data.verify()
+
+    starts, own, done = range(0, len(data), batch_size), data.own, 0
+
+    def advance(units: int = 1) -> None:
+        nonlocal done
+        done += units
+        if progress is not None:
+            progress(done, len(starts) * (1 + len(plan)))
+
+    advance(0)
+    captions = encode_captions(model, data.texts)
+    gallery = _digest(model.space, captions)
+    # Clean, then each attack. One allocation: small survivors among the batches' buffers would fragment the heap.
+    embeddings = captions.new_empty(1 + len(plan), len(data), captions.shape[1])
+    for start in starts:
+        rows = slice(start, start + batch_size)
+        pixels = data[rows].pixels(model.image_size).to(model.device)
+        embeddings[0, rows] = clean = _encode_clean(model, pixels, data[rows], captions)
+        batch = None if finished is None else _digest(gallery, pixels, clean, own[rows])
+        advance()
+        for attacked, settings in zip(embeddings[1:], plan, strict=True):
+            batch_seed = int(np.random.SeedSequence([seed, start]).generate_state(1)[0])
+            store, key = {} if finished is None else finished, _digest(batch, settings, batch_seed)
+            if key not in store:
+                store[key] = attack_batch(model, pixels, captions, own[rows], settings, batch_seed)
+            attacked[rows] = torch.tensor(store[key])
+            advance()
+
+    scorer = Scorer(model.space, data, embeddings[0], captions, [int(k) for k in ks], examples)
+    rows_of_report = scorer.rows({(s.attack, s.eps): moved for s, moved in zip(plan, embeddings[1:], strict=True)})
+    described: dict[str, Any] = dict(zip(Settings._fields[2:], shared, strict=True))
+    described |= {
+        "geometry": model.space.geometry,
+        "c": model.space.c,
+        "batch_size": int(batch_size),
+        "seed": int(seed),
+    }
+    return RetrievalReport(len(data), len(captions), described, [p.name for p in data.paths[:examples]], rows_of_report)
+
+
+def attack_batch(
+    model: Encoders, pixels: Tensor, captions: Tensor, own: Sequence[Sequence[int]], settings: Settings, seed: int
+) -> np.ndarray:
+    """The embeddings (batch, d) of one batch of attacked images. They depend on the arguments alone."""
+    objective = retrieval_objective(model, captions, own, settings.objective, k=settings.k)
+    options: dict[str, Any] = {"norm": settings.norm, "seed": seed}
+    if settings.attack in ("pgd", "pagd"):
+        options |= {"steps": settings.steps, "step_size": settings.step_share * settings.eps, "keep": settings.keep}
+    if settings.attack == "pagd":
+        options["shift"] = settings.shift
+    with torch.autocast(pixels.device.type, torch.bfloat16, enabled=settings.precision == "bfloat16"):
+        attacked = ATTACKS[settings.attack](model, pixels, objective, settings.eps, **options)
+    return _encode(model, attacked).cpu().numpy()
+
+
+def encode_captions(model: Encoders, texts: Sequence[str], batch_size: int = 128) -> Tensor:
+    """Each distinct text is encoded once, so equal captions tie exactly. Like lengths share a batch, to pad less."""
+    distinct = sorted(set(texts), key=lambda text: (len(text), text.casefold(), text))
+
+    def encode(indices: Tensor) -> Tensor:
+        return model.encode_text([distinct[int(index)] for index in indices])
+
+    numbers = torch.arange(len(distinct), dtype=torch.float64)
+    points = torch.cat([_encode(encode, some) for some in numbers.split(batch_size)]).to(model.device)
+    if broken := _not_finite(points):
+        raise ValueError(f"the embedding of the caption {distinct[broken[0]]!r} is not finite")
+    position = {text: index for index, text in enumerate(distinct)}
+    points = points[[position[text] for text in texts]]
+    require_embeddings(model.space, points, "caption")
+    return points
+
+
+def _encode(encoder: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """The output in eval mode, without autocast, and in float32 or better. The model is left as it was."""
+    with torch.autocast(x.device.type, enabled=False), borrow(encoder, x, seed=0) as victim, torch.no_grad():
+        return victim.hand_back(victim(victim.x))
+
+
+def _encode_clean(model: Encoders, pixels: Tensor, batch: CaptionedImages, captions: Tensor) -> Tensor:
+    points = _encode(model, pixels)
+    if points.shape[1:] != captions.shape[1:]:
+        raise ValueError(f"an image's embedding has shape {(*points.shape[1:],)}, a caption's {(*captions.shape[1:],)}")
+    if broken := _not_finite(points):
+        raise ValueError(f"the embedding of the image {batch.paths[broken[0]]} is not finite")
+    require_embeddings(model.space, points, "image")
+    return points
+
+
+def _not_finite(points: Tensor) -> list[int]:
+    return (~points.reshape(len(points), -1).isfinite().all(1)).nonzero()[:, 0].tolist()
+
+
+def _budgets(eps: float | Sequence[float]) -> list[float]:
+    budgets = np.asarray(eps, dtype=float).ravel()
+    if not len(budgets) or not (np.isfinite(budgets) & (budgets >= 0)).all():
+        raise ValueError(f"eps must be one or more finite numbers, zero or more, not {eps}")
+    return np.unique(budgets).tolist()
+
+
+def _checked(settings: Settings) -> Settings:
+    for name, choices in _CHOICES.items():
+        require_choice(name, getattr(settings, name), choices)
+    if not 0 < settings.step_share < np.inf:
+        raise ValueError(f"step_share must be positive and finite, not {settings.step_share}")
+    if settings.norm == "linf" and settings.eps > 1:
+        raise ValueError(
+            f"eps={settings.eps:g} exceeds the range of a pixel, [0, 1]: did you mean {settings.eps:g}/255?"
+        )
+    return settings
+
+
+def _digest(*parts: object) -> str:
+    """A key that changes with the pictures, the captions, the settings, or what either encoder makes of them."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part.cpu().contiguous().numpy().data if isinstance(part, Tensor) else repr(part).encode())
+    return digest.hexdigest()

@@ -1,0 +1,151 @@
+"""What `evaluate_retrieval` returns: its figures, their tables and their file."""
+
+import io
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from rich import box
+from rich.console import Console, Group
+from rich.table import Column, Table
+from rich.text import Text
+
+from geoattack.evaluation.paper import Figure
+from geoattack.files import replacing
+
+FORMAT, FORMAT_VERSION = "geoattack retrieval report", 1
+Direction = Literal["text_to_image", "image_to_text"]
+Recalls = dict[str, dict[int, Figure]]  # by direction, then by k
+
+
+class TopCaption(NamedTuple):
+    text: str
+    correct: bool
+
+
+@dataclass(frozen=True)
+class Row:
+    """One attack at one budget, or "clean", "radial shift", "angular shift" or "worst case". Unused parts are empty.
+
+    `recall` is the paper's: the share of queries that succeed when every image is attacked. For `robust`, a query must
+    also succeed on clean images, and a caption must also find its image when that image alone is attacked.
+    """
+
+    name: str
+    eps: float
+    recall: Recalls
+    robust: Recalls
+    movement: dict[
+        str, Figure
+    ]  # the mean "distance" moved, and the mean "radial" and "angular" lengths of log₀'s shift
+    top_captions: Sequence[TopCaption]  # one for each of the report's examples
+
+
+@dataclass(frozen=True)
+class RetrievalReport:
+    """Print it for its tables. Each `Figure` is a value with its 95% interval, and recalls are fractions."""
+
+    images: int
+    captions: int
+    settings: dict[str, Any]
+    examples: list[str]  # file names
+    rows: list[Row]
+
+    def row(self, name: str, eps: float | None = None) -> Row:
+        """The row of this name. `eps` is needed if there were several budgets."""
+        found = [row for row in self.rows if row.name == name and (eps is None or math.isclose(row.eps, eps))]
+        if len(found) != 1:
+            raise ValueError(f"name one of the rows {[(row.name, row.eps) for row in self.rows]}, not {(name, eps)}")
+        return found[0]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON. The path holds the old file or the whole new one."""
+        contents = {"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}
+        strict = json.loads(json.dumps(contents), parse_constant=lambda _: None)  # JSON has no NaN
+        with replacing(path) as temporary:
+            temporary.write_text(json.dumps(strict, indent=1), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "RetrievalReport":
+        try:
+            contents = json.loads(Path(path).read_bytes())
+            if contents.pop("format") != FORMAT:
+                raise ValueError("it is not a retrieval report")
+            if (version := contents.pop("version")) != FORMAT_VERSION:
+                raise ValueError(f"it has format version {version}, and this release reads {FORMAT_VERSION}")
+            return cls(**contents | {"rows": [_read_row(**row) for row in contents["rows"]]})
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"cannot load {path}: it is not a whole retrieval report ({error!r})") from error
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"cannot load {path}: {error}") from error
+
+    def tables(self) -> Iterator[Table]:
+        yield self._recall_table("Robust recall, %: found both clean and attacked", "robust")
+        yield self._recall_table("Recall with every image attacked, %", "recall")
+        if moved := [row for row in self.rows if row.movement]:
+            table = _table("Mean movement of an image's embedding", "Attack", "ε", "Distance", "Radial", "Angular")
+            for row in moved:
+                table.add_row(*_heading(row), *(_cell(figure, 1, ".3f") for figure in row.movement.values()))
+            yield table
+        if self.examples:
+            table = _table("Top captions", "Image", "Attack", "ε", "Own", "Caption")
+            for index, image in enumerate(self.examples):
+                for place, row in enumerate(row for row in self.rows if row.top_captions):
+                    text, correct = row.top_captions[index]
+                    table.add_row(
+                        _plain("" if place else image), *_heading(row), "yes" if correct else "no", _plain(text)
+                    )
+                table.add_section()
+            yield table
+
+    def __rich__(self) -> Group:
+        settings = ", ".join(f"{name}={value}" for name, value in self.settings.items())
+        heading = f"{self.images} images and {self.captions} captions, with 95% intervals in brackets. {settings}"
+        return Group(_plain(heading), *self.tables())
+
+    def __str__(self) -> str:
+        text = io.StringIO()
+        Console(file=text, width=140, color_system=None, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    def _recall_table(self, title: str, part: Literal["recall", "robust"]) -> Table:
+        columns = [(direction, k) for direction, by_k in self.rows[0].recall.items() for k in by_k]
+        table = _table(title, "Attack", "ε", *(f"{direction.replace('_', ' ')} R@{k}" for direction, k in columns))
+        for row in self.rows:
+            if recalls := getattr(row, part):
+                table.add_row(*_heading(row), *(_cell(recalls[direction][k], 100, ".1f") for direction, k in columns))
+        return table
+
+
+def _read_row(name: str, eps: float, recall: Any, robust: Any, movement: Any, top_captions: Any) -> Row:
+    def figure(values: Any) -> Figure:
+        return Figure(*(math.nan if value is None else float(value) for value in values))
+
+    def recalls(stored: Any) -> Recalls:
+        return {direction: {int(k): figure(v) for k, v in by_k.items()} for direction, by_k in stored.items()}
+
+    moved = {key: figure(values) for key, values in movement.items()}
+    return Row(name, float(eps), recalls(recall), recalls(robust), moved, [TopCaption(*top) for top in top_captions])
+
+
+def _table(title: str, *columns: str) -> Table:
+    return Table(*(Column(_plain(name)) for name in columns), title=title, title_justify="left", box=box.SIMPLE_HEAD)
+
+
+def _plain(text: str) -> Text:
+    """Users' text, with no markup and no control codes."""
+    return Text("".join(character if character.isprintable() else " " for character in text).strip())
+
+
+def _heading(row: Row) -> tuple[Text, str]:
+    budget = "" if row.name == "clean" else f"{row.eps * 255:.3g}/255" if row.eps < 0.2 else f"{row.eps:g}"
+    return _plain(row.name.upper() if row.movement else row.name), budget
+
+
+def _cell(figure: Figure, scale: int, style: str) -> str:
+    value, low, high = (format(scale * number, style) for number in figure)
+    return f"{value} ({low}–{high})"

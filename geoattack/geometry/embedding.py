@@ -1,0 +1,62 @@
+"""The spaces in which a dual encoder compares images with captions."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from geoattack.geometry import lorentz, poincare
+from geoattack.geometry.hyperbolic import checked, product
+
+Geometry = Literal["lorentz", "poincare", "cosine"]
+_HYPERBOLIC = {"lorentz": lorentz, "poincare": poincare}
+
+
+@dataclass(frozen=True)
+class EmbeddingSpace:
+    """The hyperboloid (time first) or the ball of curvature −c, or vectors whose distance is 1 − cosine."""
+
+    geometry: Geometry
+    c: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.geometry not in get_args(Geometry):
+            raise ValueError(f"geometry must be one of {get_args(Geometry)}, not {self.geometry!r}")
+        checked(self.c)
+
+    def dist(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.geometry == "cosine":
+            return (_unit(x) - _unit(y)).square().sum(-1) / 2
+        return _HYPERBOLIC[self.geometry].dist(x, y, self.c)
+
+    def cdist(self, x: Tensor, y: Tensor) -> Tensor:
+        if self.geometry == "cosine":
+            dtype = torch.promote_types(x.dtype, y.dtype)
+            return 1 - product(_unit(x.to(dtype)), _unit(y.to(dtype)).mT)
+        return _HYPERBOLIC[self.geometry].cdist(x, y, self.c)
+
+    def inner_at(self, distance: Tensor) -> Tensor:
+        """The Lorentz inner product, or the cosine, of two points this far apart."""
+        return 1 - distance if self.geometry == "cosine" else -(self.c**0.5 * distance).cosh() / self.c
+
+    def to_tangent(self, points: Tensor) -> Tensor:
+        """log₀, without a time coordinate. Cosine embeddings are their own tangent vectors."""
+        if self.geometry == "lorentz":
+            return lorentz.logmap0(points, self.c)[..., 1:]
+        return points if self.geometry == "cosine" else poincare.logmap0(points, self.c)
+
+    def from_tangent(self, vectors: Tensor) -> Tensor:
+        if self.geometry == "lorentz":
+            return lorentz.expmap0(functional.pad(vectors, (1, 0)), self.c)
+        return vectors if self.geometry == "cosine" else poincare.expmap0(vectors, self.c)
+
+    def average(self, points: Tensor) -> Tensor:
+        """One point for all of (count, d): their mean in the tangent space, or their mean direction."""
+        return self.from_tangent((_unit(points) if self.geometry == "cosine" else self.to_tangent(points)).mean(0))
+
+
+def _unit(x: Tensor) -> Tensor:
+    """NaN for a zero vector, which has no direction."""
+    return x / x.norm(dim=-1, keepdim=True)

@@ -20,8 +20,12 @@ def as_tensor(data: Any) -> Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
+def is_mne_epochs(x: Any) -> bool:
+    return any(kind.__name__ == "BaseEpochs" and kind.__module__.startswith("mne.") for kind in type(x).__mro__)
+
+
 def as_samples(x: Any) -> Tensor:
-    samples = as_tensor(x)
+    samples = as_tensor(x.get_data() if is_mne_epochs(x) else x)
     if not samples.is_floating_point():
         raise ValueError(f"x must be floating point, not {samples.dtype}; divide 8-bit images by 255")
     if samples.ndim < 1 or 0 in samples.shape[1:]:
@@ -40,10 +44,26 @@ def as_labels(y: Any, x: Tensor) -> Tensor:
     return labels.flatten().long()
 
 
-def as_optional_labels(y: Any, x: Tensor, targeted: bool) -> Tensor | None:
+def as_optional_labels(y: Any, x: Tensor, targeted: bool, model: Any = None) -> Tensor | None:
+    """Class indices. For a model with `classes_`, y may hold those instead."""
     if y is None and targeted:
         raise ValueError("a targeted attack needs y, the classes to aim at")
-    return None if y is None else as_labels(y, x)
+    return None if y is None else as_labels(_as_indices(y, model), x)
+
+
+def _as_indices(y: Any, model: Any) -> Any:
+    if (classes := getattr(model, "classes_", None)) is None:
+        return y
+    labels, known = np.asarray(y.cpu() if isinstance(y, Tensor) else y), np.asarray(classes).tolist()
+    numbers = labels.dtype.kind in "fiub"
+    if numbers and hasattr(model, "module_"):  # skorch trains on indices, whichever of them it has seen
+        return y
+    position = {name: index for index, name in enumerate(known)}
+    found = np.array([position.get(label, -1) for label in labels.ravel().tolist()], dtype=np.int64)
+    if (found < 0).any() and numbers and np.isin(labels, range(len(known))).all():
+        return y
+    refuse(torch.from_numpy(found < 0), f"has a label that is not one of the model's classes, {known}")
+    return found.reshape(labels.shape)
 
 
 def as_lengths(name: str, lengths: Any, x: Tensor) -> Tensor:

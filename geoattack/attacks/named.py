@@ -9,18 +9,12 @@ All share the keyword options of `Options`.
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, Unpack
 
+import numpy as np
 from torch import Tensor, nn
 
-from geoattack.attacks.balls import BoundsOption, Norm, make_ball
+from geoattack.attacks.balls import BoundsOption, Norm, Threat
 from geoattack.attacks.directions import Angular, Direction, steepest
-from geoattack.attacks.inputs import (
-    as_curvature,
-    as_lengths,
-    as_optional_labels,
-    as_tensor,
-    require_choice,
-    require_count,
-)
+from geoattack.attacks.inputs import as_lengths, as_optional_labels, as_tensor, require_choice, require_count
 from geoattack.attacks.loop import Best, Problem, finish_best, search, warn_of_stalled
 from geoattack.attacks.objectives import Criterion, CrossEntropy, Objective, require_logits
 from geoattack.attacks.readouts import LogProbabilities, ToTangent, tangent_readout
@@ -42,6 +36,8 @@ class Options(TypedDict, total=False):
     """Seeds the random start, and a model that draws random numbers. The default is 0."""
     c: float | Tensor
     """Minus the curvature, of hyperbolic input or output. The default is 1."""
+    epochs: bool
+    """x holds signals (batch, ..., channels, time). The "airm" ball then applies to each one's covariance."""
 
 
 def fgsm(model: Any, x: Any, y: Any = None, eps: Any = 8 / 255, **options: Unpack[Options]) -> Tensor:
@@ -151,7 +147,7 @@ def spd_rpgd_attack(
         type(criterion) is nn.CrossEntropyLoss
         and criterion.weight is None
         and not criterion.label_smoothing
-        and (y is None or as_tensor(y).shape[1:] in ((), (1,)))
+        and (y is None or np.shape(y)[1:] in ((), (1,)))
     )
     custom = None if plain or criterion is nn.functional.cross_entropy else criterion
     return _attack(model, x, y, eps, steepest, n_iterations, step_size, "best", norm="airm", criterion=custom)
@@ -186,19 +182,20 @@ def _attack(
     targeted: bool = False,
     seed: int = 0,
     c: float | Tensor = 1,
+    epochs: bool = False,
 ) -> Tensor:
     require_choice("keep", keep, ("best", "last"))
-    curvature = as_curvature(c)
+    threat = Threat.of(x, norm, bounds, c, epochs)
     require_count("the number of steps", steps)
     with borrow(model, x, seed) as victim:
         x = victim.x
         radius = as_lengths("eps", eps, x)
         size = radius / steps_per_eps if step_size is None else as_lengths("step_size", step_size, x)
-        objective = _objective(y, x, targeted, criterion)
+        objective = _objective(model, y, x, targeted, criterion)
         if not len(x):
             return victim.hand_back(x.clone())
 
-        ball = make_ball(norm, x, bounds, curvature, reach=(radius + size).max().item())
+        ball = threat.ball(x, reach=(radius + size).max().item())
         if victim.from_skorch and not (criterion or readout):
             readout = LogProbabilities()
         victim.readout = victim.readout or readout
@@ -215,7 +212,7 @@ def _attack(
 
 
 def _objective(
-    y: Any, x: Tensor, targeted: bool, criterion: Callable[[Tensor, Tensor], Tensor] | None
+    model: Any, y: Any, x: Tensor, targeted: bool, criterion: Callable[[Tensor, Tensor], Tensor] | None
 ) -> Objective | Callable[[Tensor], Objective]:
     def aim(labels: Tensor) -> Objective:
         return CrossEntropy(labels, targeted) if criterion is None else Criterion(criterion, labels)
@@ -232,5 +229,5 @@ def _objective(
         targets = as_tensor(y)
         if targets.is_floating_point() and targets.shape[:1] == x.shape[:1]:
             return aim(targets.to(x.device))
-    labels = as_optional_labels(y, x, targeted)
+    labels = as_optional_labels(y, x, targeted, model)
     return aim_at_predictions if labels is None else aim(labels)

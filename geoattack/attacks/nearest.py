@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, Unpack
 import torch
 from torch import Tensor
 
-from geoattack.attacks.balls import Ball, make_ball
+from geoattack.attacks.balls import Ball, Threat
 from geoattack.attacks.balls.flat import FlatBall
 from geoattack.attacks.directions import steepest
-from geoattack.attacks.inputs import as_curvature, as_optional_labels, require_count
+from geoattack.attacks.inputs import as_optional_labels, require_count
 from geoattack.attacks.loop import Best, Iterate, Problem, search_until, warn_of_stalled
 from geoattack.attacks.named import Options
-from geoattack.attacks.objectives import Margin, contests, pick
+from geoattack.attacks.objectives import Classification, Margin, contests, pick
 from geoattack.attacks.per_sample import choose, indices, peak
 from geoattack.attacks.readouts import LogProbabilities
 from geoattack.attacks.schedules import Shrinking
@@ -49,14 +49,16 @@ def _min_distance(
     targeted: bool = False,
     seed: int = 0,
     c: Any = 1,
+    epochs: bool = False,
 ) -> Nearest:
     if steps is not None:
         require_count("steps", steps, 1)
+    threat = Threat.of(x, norm, bounds, c, epochs)
     with borrow(model, x, seed) as victim:
-        labels, curvature = as_optional_labels(y, victim.x, targeted), as_curvature(c)
+        labels = as_optional_labels(y, victim.x, targeted, model)
         x_adv, distance = victim.x.clone(), victim.x.new_zeros(len(victim.x), dtype=torch.float64)
         if len(x_adv):
-            ball = make_ball(norm, victim.x, bounds, curvature)
+            ball = threat.ball(victim.x)
             aim = (lambda output: Margin(output.argmax(-1))) if labels is None else Margin(labels, targeted)
             victim.readout = LogProbabilities()
             problem = Problem(victim, ball, aim)
@@ -74,7 +76,9 @@ def find_nearest(problem: Problem, steps: int | None = None, enough: float = 0, 
     margin, logits = problem.objective, clean.output.detach()
     assert isinstance(margin, Margin)
 
-    options = [margin] if coupled else contests(margin.labels, logits, margin.targeted, _CANDIDATES)
+    options: list[Classification] = (
+        [margin] if coupled else contests(margin.labels, logits, margin.targeted, _CANDIDATES)
+    )
     estimates, conditioning = [], torch.zeros_like(clean.loss, dtype=torch.float64)
     for option in options:
         loss = option.loss(clean.output)

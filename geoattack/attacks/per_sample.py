@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class PerSample:
-    """An object whose tensors, alone or in plain tuples, all have one entry for each sample: it indexes like a batch."""
+    """An object whose tensors, alone or in plain tuples, all have a row for each sample. It indexes like a batch."""
 
     def __getitem__(self, rows: Tensor) -> Self:
         part = copy(self)

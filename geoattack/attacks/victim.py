@@ -206,6 +206,8 @@ def _unwrap(model: Any) -> tuple[Model, Any]:
     """The callable to attack, and the skorch or braindecode classifier that held it, if any."""
     if isinstance(getattr(model, "module_", None), nn.Module):
         return model.module_, model
+    if not callable(model) and hasattr(model, "predict") and not hasattr(model, "module"):
+        raise TypeError(f"a {type(model).__name__} has no gradient to follow: attack ga.models.convert(model) instead")
     if not callable(model):
         raise TypeError(f"model must be a callable, or a fitted skorch classifier, not {type(model).__name__}")
     return model, None

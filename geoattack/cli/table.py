@@ -55,8 +55,9 @@ def table(
         if train_data is None and torch.equal(more.x, test.x):
             raise ValueError(f"{data} holds no training images: name them with --train-data")
         labels = None if more.y is None else more.y[:train_samples]
-        settings = {"epochs": epochs, "batch_size": 64, "learning_rate": 2e-3, "augment": True}
-        train = partial(ga.train, x=more.x[:train_samples], y=labels, **settings)
+        train = partial(
+            ga.train, x=more.x[:train_samples], y=labels, epochs=epochs, batch_size=64, learning_rate=2e-3, augment=True
+        )
         rows = experiment.defences(train, *(budgets[0][-1:] if budgets else []))
     else:
         tables = {

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from geoattack.attacks.balls import Ball, BoundsOption, Norm, make_ball
+from geoattack.attacks.balls import Ball, Threat
 from geoattack.attacks.loop import Problem
 from geoattack.attacks.objectives import Margin, require_logits
 from geoattack.attacks.per_sample import indices, refuse
 from geoattack.attacks.readouts import are_probabilities, log_probabilities, tangent_readout
 from geoattack.attacks.victim import borrow
 from geoattack.evaluation.certificates import Prover
+from geoattack.evaluation.jobs import Arrays
 from geoattack.evaluation.ledger import Ledger
 from geoattack.evaluation.suite import SMOOTH, THOROUGH, NamedAttack, Suite, compare
 from geoattack.kernels.dispatch import backend
 
-Arrays = dict[str, np.ndarray]
 DRAWS = 8  # of a random model, averaged for each gradient
 
 
@@ -32,9 +32,7 @@ class Task:
     model: Any  # as the user gave it: it has the last word
     surrogate: Any  # what is attacked: the same model, or its conversion
     budgets: tuple[float, ...]
-    norm: Norm
-    bounds: BoundsOption
-    c: float
+    threat: Threat
     targeted: bool
     output: str
     hyperbolic: bool
@@ -42,7 +40,7 @@ class Task:
     attacks: Mapping[str, NamedAttack] | None
 
     def ball(self, x: Tensor) -> Ball:
-        return make_ball(self.norm, x, self.bounds, self.c, reach=max(self.budgets))
+        return self.threat.ball(x, reach=max(self.budgets))
 
 
 def evaluate_batch(task: Task, x: Tensor, y: Tensor | None, seed: int) -> Arrays:
@@ -50,7 +48,7 @@ def evaluate_batch(task: Task, x: Tensor, y: Tensor | None, seed: int) -> Arrays
     with ExitStack() as stack:
         judge = stack.enter_context(borrow(task.model, x, seed, redirect=False))
         victim = stack.enter_context(borrow(task.surrogate, x, seed))
-        x, to_tangent = victim.x, tangent_readout(task.output, task.c)
+        x, to_tangent = victim.x, tangent_readout(task.output, task.threat.c)
         judge.readout = to_tangent
 
         def verdict(points: Tensor) -> Tensor:

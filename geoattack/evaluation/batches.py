@@ -2,16 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+import geoattack
 from geoattack.attacks.inputs import require_count
 from geoattack.attacks.objectives import Margin
 from geoattack.attacks.per_sample import samples_from
+from geoattack.attacks.readouts import tangent_readout
 from geoattack.attacks.victim import borrow
-from geoattack.evaluation.batch import Arrays, Task, evaluate_batch
+from geoattack.evaluation.batch import Task, evaluate_batch
+from geoattack.evaluation.jobs import Arrays, Folder, fingerprint, gather, run_jobs
 
 _CPU_BYTES = 256 << 20  # more would only miss the caches
 _DEVICE_SHARE = 0.3
@@ -20,46 +24,64 @@ _LARGEST_BATCH = 2048
 
 
 def run_batches(
-    task: Task, x: Tensor, y: Tensor | None, seed: int, size: int | None, progress: Callable[[int, int], object] | None
+    task: Task,
+    x: Tensor,
+    y: Tensor | None,
+    seed: int,
+    size: int | None,
+    progress: Callable[[int, int], object] | None,
+    folder: Folder | None,
+    shared: bool,
 ) -> tuple[Arrays, dict[str, int], list[int]]:
     """The per-sample arrays, the summed counts, and the size of each batch."""
     if size is None:
-        size = _fitting_size(task, x)
+        size = min(gather(_fitting_size(task, x))) if shared else _fitting_size(task, x)
     require_count("batch_size", size, 1)
-    if size < len(x):  # a bad sample in the last batch must not cost the whole run
-        for start in range(0, len(x), size):
+    edges = [*range(0, len(x), size), len(x)]
+    if len(edges) > 2:
+        edges[-2] -= edges[-1] - edges[-2] == 1 and size > 2  # a model with batch statistics fails on a batch of one
+        for start, stop in pairwise(edges):  # a bad sample in the last batch must not cost the whole run
             with samples_from(start):
-                task.ball(x[start : start + size])
-        if y is not None:
-            with borrow(task.surrogate, x[:2], seed) as victim, torch.no_grad():
-                Margin(y).check(victim(victim.x))
+                task.ball(x[start:stop])
+    identity = ""
+    if len(edges) > 2 or folder is not None or shared:
+        with borrow(task.surrogate, x[:4], seed) as victim, torch.no_grad():
+            victim.readout = tangent_readout(task.output, task.threat.c)
+            output = victim(victim.x)
+            if y is not None:
+                Margin(y).check(output)
+        if folder is not None or shared:
+            # A plain function has no weights to read, so its output stands for it.
+            model = victim.model if isinstance(victim.model, nn.Module) else output
+            settings = (task.budgets, task.threat, task.targeted, task.output, list(task.attacks or ()), seed, edges)
+            identity = fingerprint(geoattack.__version__, model, x, y, settings)
 
-    arrays: Arrays = {}
-    counts, sizes, start = Counter[str](), [], 0
-    while start < len(x):
-        stop = min(start + size, len(x))
-        stop -= len(x) - stop == 1 and size > 2  # a model with batch statistics fails on a last batch of one
+    def work(start: int, stop: int) -> Arrays:
         try:
             with samples_from(start):
                 part = evaluate_batch(
                     task, x[start:stop], None if y is None else y[start:stop], seed * 1_000_003 + start
                 )
+            return {**part, "batch_sizes": np.array([stop - start])}
         except (RuntimeError, MemoryError) as error:
-            if size == 1 or not _out_of_memory(error):
+            if stop - start == 1 or not _out_of_memory(error):
                 raise
-            size = max(1, (stop - start) // 2)
-            continue
+        halves = [work(*half) for half in pairwise((start, (start + stop) // 2, stop))]
+        return {name: np.concatenate([half[name] for half in halves if name in half]) for name in halves[0] | halves[1]}
+
+    arrays: Arrays = {}
+    counts, sizes = Counter[str](), []
+    for number, part in run_jobs(len(edges) - 1, lambda i: work(*edges[i : i + 2]), folder, identity, shared):
+        sizes += part.pop("batch_sizes").tolist()
         for name, values in part.items():
             if name.startswith("count/"):
                 counts[name.removeprefix("count/")] += int(values.sum())
-            else:
-                if name not in arrays:
-                    arrays[name] = np.empty((len(x), *values.shape[1:]), object if name == "found_by" else values.dtype)
-                arrays[name][start:stop] = values
-        sizes.append(stop - start)
-        start = stop
+                continue
+            if name not in arrays:
+                arrays[name] = np.empty((len(x), *values.shape[1:]), object if name == "found_by" else values.dtype)
+            arrays[name][edges[number] : edges[number + 1]] = values
         if progress is not None:
-            progress(start, len(x))
+            progress(edges[number + 1], len(x))
     arrays["found_by"] = arrays["found_by"].astype(str)
     return arrays, counts, sizes
 

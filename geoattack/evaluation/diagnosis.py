@@ -5,15 +5,16 @@ from collections.abc import Mapping
 import numpy as np
 from torch import Tensor
 
-from geoattack.evaluation.batch import DRAWS, Arrays
+from geoattack.evaluation.batch import DRAWS
+from geoattack.evaluation.jobs import Arrays
 
 _FINDINGS = {
     "detached": "The model's output is detached from its input, so only the gradient-free search could attack it. "
     "That search is weaker: the true robust accuracy may be lower.",
     "misleading": "The gradient-free search fooled samples that gradients could not, so the model's gradients are "
     "masked. It was run on every remaining sample; the true robust accuracy may still be lower.",
-    "random": f"The model is random. Attacks followed the mean of {DRAWS} draws, and an example counts if it fooled one "
-    "fresh draw.",
+    "random": f"The model is random. Attacks followed the mean of {DRAWS} draws, and an example counts if it fooled "
+    "one fresh draw.",
     "coupled": "The model's samples interact, as under batch statistics in eval mode. Batches were attacked and scored "
     "whole, so the figures depend on their size and order.",
     "probabilities": "The model returns probabilities, not logits, so their logarithm was attacked.",

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 
 import geoattack
-from geoattack.attacks.balls import BoundsOption, Norm
-from geoattack.attacks.inputs import as_curvature, as_optional_labels, as_samples, as_tensor, require_choice
+from geoattack.attacks.balls import BoundsOption, Norm, Threat
+from geoattack.attacks.inputs import as_optional_labels, as_samples, as_tensor, require_choice
 from geoattack.attacks.named import ATTACKS
 from geoattack.evaluation.batch import Task
 from geoattack.evaluation.batches import run_batches
 from geoattack.evaluation.certificates import NoProofError, find_prover
 from geoattack.evaluation.diagnosis import diagnose
+from geoattack.evaluation.jobs import Folder
 from geoattack.evaluation.report import Report
 from geoattack.evaluation.suite import NamedAttack
 from geoattack.kernels.dispatch import describe
@@ -37,17 +38,20 @@ def evaluate(
     targeted: bool = False,
     seed: int = 0,
     c: float | Tensor = 1,
+    epochs: bool = False,
     output: str = "tangent",
     attacks: Sequence[str] | Mapping[str, NamedAttack] | None = None,
     groups: Any = None,
     classes: Sequence[str] | None = None,
     batch_size: int | None = None,
     progress: Callable[[int, int], object] | None = None,
+    resume: Folder | None = None,
+    distributed: bool = False,
 ) -> Report:
-    """The model's accuracy at each budget of `eps`, under the strongest attacks that we have and, if provable, certified.
+    """The model's accuracy at each budget of `eps`: under our strongest attacks and, if there is a proof, certified.
 
     A sample is robust at a budget if it is right when clean and no attack fools the model within it. `norm`, `bounds`,
-    `targeted`, `seed`, `c` and `output` are those of the attacks.
+    `targeted`, `seed`, `c`, `epochs` and `output` are those of the attacks.
 
     Args:
         attacks: None for the strongest suite. Or the attacks to compare: names ("fgsm", "pgd", "agsm", "pagd", "rpgd"),
@@ -56,8 +60,12 @@ def evaluate(
         classes: a name for each class.
         batch_size: by default, one that fits. It is halved if the device runs out of memory.
         progress: called after each batch with the number of samples done and their total.
+        resume: a folder that keeps finished batches, so that the same call goes on from there after an interruption
+            and gives the result of an unbroken one. Batches of other inputs or settings are refused.
+        distributed: share the batches among the processes of torch.distributed, which must all make this call.
     """
     started = time.perf_counter()
+    threat = Threat.of(x, norm, bounds, c, epochs)
     with torch.inference_mode(False):
         x = as_samples(x)
         labels = as_optional_labels(y, x, targeted)
@@ -71,23 +79,20 @@ def evaluate(
         with suppress(ValueError):  # a torch model with a part that we do not know is attacked as it is
             surrogate = convert(model)
     with suppress(NoProofError):
-        prover = find_prover(surrogate, norm) if output == "tangent" else None
-    curvature = as_curvature(c)
-    options = {"norm": norm, "bounds": bounds, "targeted": targeted, "seed": seed, "c": curvature}
+        prover = find_prover(surrogate, norm) if output == "tangent" and not threat.epochs else None
+    options = {**vars(threat), "targeted": targeted, "seed": seed}
     task = Task(
         model,
         surrogate,
         _budgets(eps),
-        norm,
-        bounds,
-        curvature,
+        threat,
         targeted,
         output,
         hyperbolic=output != "tangent" or norm in ("poincare", "lorentz") or _is_hyperbolic(model),
         prover=prover,
         attacks=_named(attacks, options),
     )
-    arrays, counts, batch_sizes = run_batches(task, x, labels, seed, batch_size, progress)
+    arrays, counts, batch_sizes = run_batches(task, x, labels, seed, batch_size, progress, resume, distributed)
 
     class_count = arrays["clean_logits"].shape[1]
     if classes is not None and len(classes) != class_count:
@@ -103,10 +108,11 @@ def evaluate(
         classes=[str(name) for name in (range(class_count) if classes is None else classes)],
         attacks=None if task.attacks is None else list(task.attacks),
         settings={
-            "bounds": bounds if bounds in ("auto", None) else [float(bound) for bound in bounds],
+            "bounds": threat.bounds and [float(bound) if np.isfinite(bound) else None for bound in threat.bounds],
+            "epochs": threat.epochs,
             "targeted": bool(targeted),
             "seed": int(seed),
-            "c": curvature,
+            "c": threat.c,
             "output": output,
             "batch_sizes": batch_sizes,
             "model": type(model).__name__,

@@ -73,6 +73,6 @@ def test_what_has_no_proof_is_refused():
             ga.certify(model, x)
     with pytest.raises(ValueError, match="affine-invariant"):
         ga.certify(ga.models.SPDNet((3, 3), 2), x, norm="frobenius")
-    with pytest.raises(ValueError, match="sample 0 .*indefinite"):
+    with pytest.raises(ValueError, match=r"sample 0 .*indefinite"):
         ga.certify(ga.models.SPDNet((3, 3), 2), -x)
     assert ga.evaluate(hooked, x, None, [0.01], norm="airm").certified_accuracy is None

@@ -1,32 +1,55 @@
 """Balls: where the input may go. A new geometry is a new ball, and every attack then works with it."""
 
 from collections.abc import Callable
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from torch import Tensor
 
 from geoattack.attacks.balls.base import Ball, State
+from geoattack.attacks.balls.epochs import EpochBall
 from geoattack.attacks.balls.flat import Bounds, L2Ball, LinfBall
 from geoattack.attacks.balls.hyperbolic import LorentzBall, PoincareBall
 from geoattack.attacks.balls.spd import AffineInvariantBall, FrobeniusBall
-from geoattack.attacks.inputs import require_choice
+from geoattack.attacks.inputs import as_curvature, is_mne_epochs, require_choice
 
-__all__ = ["NORMS", "Ball", "BoundsOption", "Norm", "State", "make_ball"]
+__all__ = ["NORMS", "Ball", "BoundsOption", "Norm", "State", "Threat"]
 
 NORMS = ("linf", "l2", "airm", "frobenius", "poincare", "lorentz")
 Norm = str | Callable[[Tensor], Ball]
 BoundsOption = Bounds | Literal["auto"] | None
 
 
-def make_ball(norm: Norm, x: Tensor, bounds: BoundsOption = "auto", c: float = 1, reach: float = 0) -> Ball:
-    """Check x, and put a ball round each sample. `reach` is the largest radius plus step that it will be asked for."""
-    if callable(norm):
-        return norm(x)
-    require_choice("norm", norm, NORMS)
-    if norm in ("linf", "l2"):
-        return (LinfBall if norm == "linf" else L2Ball)(x, (0, 1) if bounds == "auto" else bounds)
-    if bounds not in ("auto", None):
-        raise ValueError(f'bounds apply to the norms "linf" and "l2", not to {norm!r}')
-    if norm in ("poincare", "lorentz"):
-        return (PoincareBall if norm == "poincare" else LorentzBall)(x, c)
-    return AffineInvariantBall(x, reach) if norm == "airm" else FrobeniusBall(x)
+@dataclass(frozen=True)
+class Threat:
+    """What an attacker may do to the input, short of how much."""
+
+    norm: Norm
+    bounds: Bounds | None
+    c: float
+    epochs: bool
+
+    @classmethod
+    def of(cls, x: Any, norm: Norm, bounds: BoundsOption, c: Any, epochs: bool) -> "Threat":
+        """From a user's options. MNE's Epochs are epochs by their type; a shape never decides it."""
+        epochs = bool(epochs) or is_mne_epochs(x)
+        if not callable(norm):
+            require_choice("with epochs=True, norm" if epochs else "norm", norm, NORMS[:3] if epochs else NORMS)
+            if norm in ("linf", "l2"):
+                bounds = (None if epochs else (0, 1)) if bounds == "auto" else bounds
+            elif bounds not in ("auto", None):
+                raise ValueError(f'bounds apply to the norms "linf" and "l2", not to {norm!r}')
+        return cls(norm, None if bounds == "auto" else bounds, as_curvature(c), epochs)
+
+    def ball(self, x: Tensor, reach: float = 0) -> Ball:
+        """Check x, and put a ball round each sample. `reach` is the largest radius plus step that will be asked."""
+        match self.norm:
+            case "linf" | "l2":
+                return (LinfBall if self.norm == "linf" else L2Ball)(x, self.bounds)
+            case "airm":
+                return (EpochBall if self.epochs else AffineInvariantBall)(x, reach)
+            case "frobenius":
+                return FrobeniusBall(x)
+            case str():
+                return (PoincareBall if self.norm == "poincare" else LorentzBall)(x, self.c)
+        return self.norm(x)

@@ -25,7 +25,10 @@ class SPDBall(Ball):
     def __init__(self, x: Tensor) -> None:
         super().__init__(x)
         if x.ndim < 3 or x.shape[-1] != x.shape[-2]:
-            raise ValueError(f"x must be a batch of square matrices (batch, ..., n, n), not shape {tuple(x.shape)}")
+            raise ValueError(
+                f"x must be a batch of square matrices (batch, ..., n, n), not shape {tuple(x.shape)}. "
+                "For signals (batch, channels, time), pass epochs=True"
+            )
         exact = _matrices(x.double())
         scales = channel_scales(exact)
         skew = (exact - exact.mT) / scales[:, :, None] / scales[:, None, :]
@@ -64,6 +67,7 @@ class AffineInvariantBall(SPDBall):
         super().__init__(x)
         if reach > _FLOAT32_REACH:
             self.dtype = torch.float64
+        self.rounding = torch.finfo(x.dtype).eps
         self.factor = self.rows.to(self.dtype).contiguous()
         self.residue = symmetric(self.center - self.rows.mT @ self.rows).to(self.dtype) if self.deficient else None
 
@@ -95,10 +99,10 @@ class AffineInvariantBall(SPDBall):
         return as_rows(state[1].square().sum(-1).log().norm(dim=-1)).amax(1).double()
 
     def isotropic(self, noise: Tensor) -> Tensor:
-        return self._upright_whiten.mT @ noise @ self._upright_whiten
+        return self.upright_whiten.mT @ noise @ self.upright_whiten
 
     @cached_property
-    def _upright_whiten(self) -> Tensor:
+    def upright_whiten(self) -> Tensor:
         """Turned back out of the eigenbasis, whose signs and order are an accident of rounding."""
         basis = self.rows / channel_scales(_matrices(self.center)).view(self.live.shape)[..., None, :]
         return (torch.nn.functional.normalize(basis, dim=-1).mT @ self.whiten).to(self.dtype)
@@ -113,7 +117,7 @@ class AffineInvariantBall(SPDBall):
         if not self.deficient:
             return radius
         # Rounding leaks out of the range, so the distance depends a little on the basis that measures it.
-        leak = torch.finfo(self.x.dtype).eps * as_rows(self.spectrum.where(self.live, 1)).amin(1).rsqrt()
+        leak = self.rounding * as_rows(self.spectrum.where(self.live, 1)).amin(1).rsqrt()
         margin = (2 * leak + 1e-6 * radius).minimum(radius / 2)
         return radius - margin * ~as_rows(self.live).all(1)
 

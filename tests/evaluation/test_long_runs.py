@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+import torch
+
+import geoattack as ga
+
+
+def evaluate(eps=0.3, scale=1, **options):
+    torch.manual_seed(0)
+    data, model = ga.data.emg(), ga.models.SPDNet((8, 8), 4)
+    model.classifier.weight.data *= scale
+    return ga.evaluate(model, data.x_test[::9], None, [eps], norm="airm", batch_size=10, **options)
+
+
+def test_an_interrupted_run_resumes_to_the_same_result(tmp_path):
+    def interrupt(done, total):
+        if done == 20:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(resume=tmp_path, progress=interrupt)
+    kept = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.npz")}
+    resumed, unbroken = evaluate(resume=tmp_path), evaluate()
+    assert len(kept) == 2 and all(path.stat().st_mtime_ns == time for path, time in kept.items())
+    np.testing.assert_equal(resumed.arrays, unbroken.arrays)
+    assert resumed.passes == unbroken.passes
+    for change in ({"eps": 0.4}, {"scale": 2}, {"seed": 1}):
+        with pytest.raises(ValueError, match="another model, other data or other settings"):
+            evaluate(resume=tmp_path, **change)

@@ -89,13 +89,16 @@ def evaluate_batch(task: Task, x: Tensor, y: Tensor | None, seed: int) -> Arrays
         if task.prover is not None:
             arrays["certified_radius"] = certified
         arrays |= {"labels": margin.labels, "clean_logits": clean, "disagrees": logits.argmax(1) != clean.argmax(1)}
-        arrays |= {name: getattr(ledger, name) for name in ("correct", "robust", "predictions", "distance", "x_adv")}
+        arrays |= {
+            name: getattr(ledger, name)
+            for name in ("correct", "robust", "predictions", "distance", "x_adv", "adv_logits")
+        }
         arrays["class_distance"] = _class_distance(
             ledger.ball, margin.labels if y is not None and not task.targeted else clean.argmax(1)
         )
         counts = {**(victim.passes + judge.passes), **findings}
     return {
-        **{name: _to_numpy(tensor) for name, tensor in arrays.items()},
+        **{name: to_numpy(tensor) for name, tensor in arrays.items()},
         **{f"count/{name}": np.array([count], dtype=np.int64) for name, count in counts.items()},
         "found_by": np.array(ledger.found_by),
     }
@@ -135,5 +138,5 @@ def _class_distance(ball: Ball, labels: Tensor) -> Tensor:
     return ball.distance(ball.x[partner]).nan_to_num(torch.nan, torch.nan).masked_fill(alone, torch.nan)
 
 
-def _to_numpy(tensor: Tensor) -> np.ndarray:
+def to_numpy(tensor: Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().cpu().numpy()

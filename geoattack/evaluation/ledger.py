@@ -32,7 +32,7 @@ class Ledger:
         self.ball, self.judge, self.margin, self.budgets, self.certified = ball, judge, margin, budgets, certified
         self.correct = ~margin.fooled(clean)
         self.distance = torch.where(self.correct, torch.inf, 0).double()
-        self.x_adv = ball.x.clone()
+        self.x_adv, self.adv_logits = ball.x.clone(), clean.clone()
         self.found_by = [""] * len(clean)
         self.predictions = clean.argmax(1)[:, None].repeat(1, len(budgets))  # (batch, budgets)
         self.robust = self.correct[:, None].repeat(1, len(budgets))
@@ -54,7 +54,7 @@ class Ledger:
             raise RuntimeError(f"{attack} found an example inside a certified radius: please report this as a bug")
         nearer = indices(fooled & (distance < self.distance[rows]))
         rows, distance = rows[nearer], distance[nearer]
-        self.distance[rows], self.x_adv[rows] = distance, points[nearer]
+        self.distance[rows], self.x_adv[rows], self.adv_logits[rows] = distance, points[nearer], output[nearer]
         falls = self.robust[rows] & (distance[:, None] <= self.budgets)
         self.predictions[rows] = torch.where(falls, output[nearer].argmax(1, keepdim=True), self.predictions[rows])
         self.robust[rows] &= ~falls
@@ -71,7 +71,8 @@ class Ledger:
         self.robust[:, weaker], self.predictions[:, weaker] = robust[:, None], output.argmax(1, keepdim=True)
         self.distance = torch.where(self.robust, torch.inf, self.budgets).amin(1).where(self.correct, 0)
         if weaker[self.budgets.argmax()]:
-            self.x_adv, self.found_by = points, [attack if fell else "" for fell in (self.correct & fooled).tolist()]
+            self.x_adv, self.adv_logits = points, output
+            self.found_by = [attack if fell else "" for fell in (self.correct & fooled).tolist()]
         return fooled
 
     def absorb(self, others: Iterable["Ledger"], coupled: bool) -> None:
@@ -84,6 +85,7 @@ class Ledger:
             self.robust = torch.where(falls, other.robust, self.robust)
             self.predictions = torch.where(falls, other.predictions, self.predictions)
             self.distance, self.x_adv = self.distance.minimum(other.distance), choose(nearer, other.x_adv, self.x_adv)
+            self.adv_logits = choose(nearer, other.adv_logits, self.adv_logits)
             for row in indices(nearer).tolist():
                 self.found_by[row] = other.found_by[row]
 

@@ -16,7 +16,7 @@ import geoattack
 from geoattack.attacks.balls import BoundsOption, Norm, Threat
 from geoattack.attacks.inputs import as_optional_labels, as_samples, as_tensor, require_choice
 from geoattack.attacks.named import ATTACKS
-from geoattack.evaluation.batch import Task
+from geoattack.evaluation.batch import Task, to_numpy
 from geoattack.evaluation.batches import run_batches
 from geoattack.evaluation.certificates import NoProofError, find_prover
 from geoattack.evaluation.diagnosis import diagnose
@@ -99,6 +99,8 @@ def evaluate(
         raise ValueError(f"the model has {class_count} classes, but {len(classes)} names were given")
     if groups is not None:
         arrays["groups"] = groups.astype(str)
+    arrays["example_rows"] = _example_rows(arrays["labels"], arrays["distance"])
+    arrays["example_x"] = to_numpy(x[torch.from_numpy(arrays["example_rows"])])
     notes = diagnose(arrays, counts, x)
     for note in notes:
         warnings.warn(note, RuntimeWarning, stacklevel=2)
@@ -110,6 +112,8 @@ def evaluate(
         settings={
             "bounds": threat.bounds and [float(bound) if np.isfinite(bound) else None for bound in threat.bounds],
             "epochs": threat.epochs,
+            "kind": _kind(threat, x),
+            "hyperbolic": task.hyperbolic,
             "targeted": bool(targeted),
             "seed": int(seed),
             "c": threat.c,
@@ -128,6 +132,21 @@ def evaluate(
         seconds=time.perf_counter() - started,
         arrays=arrays,
     )
+
+
+def _example_rows(labels: np.ndarray, distance: np.ndarray, count: int = 8) -> np.ndarray:
+    """The first fooled sample of each class, then the second of each, and so on."""
+    rows = np.flatnonzero(np.isfinite(distance) & (distance > 0))[: 100 * count]
+    turn = np.tril(labels[rows, None] == labels[rows]).sum(1)
+    return rows[np.argsort(turn, kind="stable")[:count]]
+
+
+def _kind(threat: Threat, x: Tensor) -> str:
+    if threat.epochs:
+        return "epochs"
+    if threat.norm in ("airm", "frobenius"):
+        return "matrices"
+    return "images" if threat.norm in ("linf", "l2") and x.ndim == 4 and x.shape[1] in (1, 3) else "vectors"
 
 
 def _plain(values: Any) -> np.ndarray:

@@ -45,7 +45,9 @@ def certify(model: Any, x: Any, y: Any = None, *, norm: str = "airm") -> Tensor:
     return torch.cat(radii)
 
 
-def find_prover(model: Any, norm: object) -> Prover:
+def find_prover(model: Any, norm: object, epochs: bool = False) -> Prover:
+    if epochs:
+        raise NoProofError("certificates are for covariance matrices")
     if norm != "airm":
         raise NoProofError(f'certificates hold in the affine-invariant ball (norm="airm"), not in {norm!r}')
     if type(model) is not SPDNet:

@@ -2,28 +2,38 @@
 
 from typing import Any
 
+import numpy as np
 from torch import nn
 
+from geoattack.models.converters.estimators import convert_pipeline, is_pipeline
 from geoattack.models.converters.spd_learn import convert_spdnet, is_spdnet
+from geoattack.models.pipeline.model import ConvertedPipeline
 from geoattack.models.spdnet import SPDNet
 
 
 def is_convertible(other: Any) -> bool:
     """Whether `convert` knows this kind of foreign model. It may still refuse one of its parts."""
-    return is_spdnet(getattr(other, "module_", other))
+    return is_pipeline(other) or is_spdnet(getattr(other, "module_", other))
 
 
 def convert(other: Any) -> nn.Module:
-    """SPD Learn's SPDNet, bare or in a fitted skorch or braindecode classifier, as a new model in eval mode.
+    """A fitted pyRiemann or scikit-learn pipeline, or SPD Learn's SPDNet, as a new differentiable model in eval mode.
 
-    The original is left as it is and shares no memory with the result.
+    The SPDNet may be bare, or in a fitted skorch or braindecode classifier. Where the original names its classes, the
+    result's `classes_` has them in the order of its outputs. The original is left as it is and shares no memory with
+    the result.
     """
+    if is_pipeline(other):
+        return convert_pipeline(other)
     module = getattr(other, "module_", other)
-    if isinstance(module, SPDNet):
+    if isinstance(module, SPDNet | ConvertedPipeline):
         return module
     if is_spdnet(module):
-        return convert_spdnet(module)
+        model = convert_spdnet(module)
+        if module is not other and getattr(other, "classes", None) is not None:
+            vars(model)["classes_"] = np.array(other.classes_)
+        return model
     raise ValueError(
-        f"cannot convert {type(module).__name__}: convert takes SPD Learn's SPDNet, bare or in a fitted classifier. "
-        "Any other torch model can be attacked as it is"
+        f"cannot convert {type(module).__name__}: convert takes a fitted pyRiemann or scikit-learn pipeline, or SPD "
+        "Learn's SPDNet, bare or in a fitted classifier. Any other torch model can be attacked as it is"
     )

@@ -1,0 +1,110 @@
+"""The layers that give class scores."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from geoattack.geometry.spectral import congruence, eigenvalues
+from geoattack.models.pipeline.model import Layer, fixed
+
+
+class NearestRiemannMean(Layer):
+    """Minus the squared affine-invariant distance to each mean (classes, n, n)."""
+
+    def __init__(self, means: np.ndarray) -> None:
+        super().__init__()
+        factors = np.linalg.cholesky(means.astype(np.float64))
+        self.means, self.whiteners = fixed(means), fixed(np.linalg.inv(factors).swapaxes(1, 2))
+        self.takes = means.shape[1:]
+
+    def forward(self, x: Tensor) -> Tensor:
+        spectra = [eigenvalues(congruence(x, whitener)) for whitener in self.whiteners.to(x.dtype)]
+        return -torch.stack(spectra, 1).log().square().sum(2)
+
+
+class NearestFlatMean(Layer):
+    """Minus the squared Frobenius distance to each mean (classes, n, n), in units of the means' own spread."""
+
+    def __init__(self, means: np.ndarray) -> None:
+        super().__init__()
+        self.means, self.takes = fixed(means), means.shape[1:]
+        self.unit = float(means.astype(np.float64).std(0).max()) or 1.0  # squares of V² would underflow
+
+    def forward(self, x: Tensor) -> Tensor:
+        return -((x[:, None] - self.means.to(x.dtype)) / self.unit).square().sum((2, 3))
+
+
+class KernelMachine(Layer):
+    """kernel(x, support)·weightᵀ + bias, in float64 as in libsvm."""
+
+    def __init__(self, support: Any, weight: Any, bias: Any, kernel: str, gamma: float, shift: float, degree: int):
+        super().__init__()
+        self.support, self.weight, self.bias = fixed(support), fixed(weight), fixed(bias)
+        self.kernel, self.gamma, self.shift, self.degree = kernel, float(gamma), float(shift), int(degree)
+        self.takes = (self.support.shape[1],)
+
+    def forward(self, x: Tensor) -> Tensor:
+        points, support = x.double(), self.support.double()
+        products = points @ support.T
+        if self.kernel == "rbf":
+            squares = points.square().sum(1, keepdim=True) + support.square().sum(1) - 2 * products
+            similarity = (-self.gamma * squares).exp()
+        else:
+            argument = self.gamma * products + self.shift
+            similarity = argument**self.degree if self.kernel == "poly" else argument.tanh()
+        return (similarity @ self.weight.double().T + self.bias).to(x.dtype)
+
+
+class Votes(Layer):
+    """From the margins of one-against-one duels, in the order (0, 1), (0, 2), …, to scores whose argmax wins the vote.
+
+    Votes have no gradient. So the winner scores 0, and each rival minus the Euclidean length of the least change of the
+    margins that would put it ahead of the winner. That reaches 0 just where the prediction changes.
+
+    A tie goes to the first class or, with `by_confidence`, to the one whose margins have the larger sum.
+    """
+
+    def __init__(self, classes: int, by_confidence: bool) -> None:
+        super().__init__()
+        self.classes, self.by_confidence = classes, by_confidence
+
+    def table(self, duels: Tensor) -> tuple[Tensor, Tensor]:
+        """Each class's margin over each other, and whether it takes that vote: (batch, classes, classes)."""
+        first, second = torch.triu_indices(self.classes, self.classes, 1, device=duels.device)
+        margins = duels.new_zeros(len(duels), self.classes, self.classes)
+        margins[:, first, second], margins[:, second, first] = duels, -duels
+        wins = margins > 0
+        wins[:, second, first] = duels <= 0
+        return margins, wins
+
+    def forward(self, duels: Tensor) -> Tensor:
+        margins, wins = self.table(duels.double())
+        votes, confidence = wins.sum(2), margins.sum(2)
+        rows, order = torch.arange(len(duels), device=duels.device), torch.arange(self.classes, device=duels.device)
+        priority = confidence if self.by_confidence else -order.double()
+        winner = torch.where(votes == votes.amax(1, keepdim=True), priority, -torch.inf).argmax(1)
+        is_winner = order == winner[:, None]
+
+        # Costs are squared lengths. A rival gains one on the winner for each duel with a third class that it turns, or
+        # that the winner loses, and two for their own.
+        takings = margins.square().where(wins, torch.inf)  # [i, j]: of taking from i its vote against j
+        direct = takings[rows, winner]
+        own = takings.mT.masked_fill(is_winner[:, None, :], torch.inf)
+        winners = direct[:, None, :].masked_fill(order[:, None] == order, torch.inf)
+        cheapest = functional.pad(torch.cat([own, winners], 2).sort(2).values.cumsum(2), (1, 0))
+
+        def gaining(count: Tensor) -> Tensor:
+            alone, beside = (cheapest.gather(2, n.clamp(min=0)[..., None])[..., 0] for n in (count, count - 2))
+            return alone.minimum(direct + beside)
+
+        behind = votes[rows, winner, None] - votes
+        if self.by_confidence:
+            tie = (confidence[rows, winner, None] - confidence).relu().square()
+        else:
+            tie = torch.where(order < winner[:, None], 0, torch.inf)
+        cost = gaining(behind + 1).minimum(gaining(behind) + tie).masked_fill(is_winner, 1)
+        scores = (-cost.clamp(min=1e-60).sqrt()).masked_fill(is_winner, 0)  # the clamp keeps a rival below the winner
+        return scores.masked_fill(duels.isnan().any(1, keepdim=True), torch.nan).to(duels.dtype)

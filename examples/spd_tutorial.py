@@ -48,21 +48,20 @@ reports = {
 for name, report in reports.items():
     print(f"\n{name}\n{report}")
 
-# The same number means different things in the two balls, so also measure how far each attack really goes.
-right, curves, lengths = plain(x[test]).argmax(1) == y[test], {}, {}
-for norm in ("airm", "frobenius"):
-    examples = [ga.rpgd(plain, x[test], y[test], eps, norm=norm) for eps in budgets]
-    curves[norm] = [(right & (plain(x_adv).argmax(1) == y[test])).double().mean().item() for x_adv in examples]
-    lengths[norm] = [ga.spd.dist(x[test], x_adv).median().item() for x_adv in examples]
-print("\n eps  Riemannian PGD  Euclidean PGD  its median geodesic length")
-for row in zip(budgets, curves["airm"], curves["frobenius"], lengths["frobenius"], strict=True):
-    print("{:4.2f}  {:14.1%}  {:13.1%}  {:26.2f}".format(*row))
-
+# A Frobenius budget is in µV², so also measure how far each attack moves the matrices on their own manifold.
+right = plain(x[test]).argmax(1) == y[test]
 figure = Figure(figsize=(12, 3.4), layout="constrained")
 nominal, geodesic, defence = figure.subplots(1, 3, sharey=True)
-for norm, name in (("airm", "Riemannian PGD"), ("frobenius", "Euclidean PGD")):
-    nominal.plot(budgets, curves[norm], "o-", label=name)
-    geodesic.plot(lengths[norm], curves[norm], "o-", label=name)
+for norm, name, smallest in (("airm", "Riemannian PGD", 2**-4), ("frobenius", "Euclidean PGD", 2**-8)):
+    sizes = np.geomspace(smallest, 2, round(np.log2(2 / smallest)) + 1)
+    examples = [ga.rpgd(plain, x[test], y[test], eps, norm=norm) for eps in sizes]
+    curve = [(right & (plain(x_adv).argmax(1) == y[test])).double().mean().item() for x_adv in examples]
+    lengths = [ga.spd.dist(x[test], x_adv).median().item() for x_adv in examples]
+    print(f"\n{name}\n    eps  accuracy  median geodesic length")
+    for row in zip(sizes, curve, lengths, strict=True):
+        print("{:7.3g}  {:8.1%}  {:22.2f}".format(*row))
+    nominal.semilogx(sizes, curve, "o-", label=name)
+    geodesic.plot(lengths, curve, "o-", label=name)
 for colour, (name, report) in zip(("C0", "C2"), reports.items(), strict=True):
     defence.plot(budgets, report.robust_accuracy, "o-", color=colour, label=name)
     defence.fill_between(budgets, report.certified_accuracy, report.robust_accuracy, color=colour, alpha=0.25)

@@ -8,12 +8,13 @@ from copy import copy
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from geoattack.attacks.inputs import as_samples
+from geoattack.attacks.inputs import as_samples, as_tensor
 from geoattack.attacks.per_sample import peak
 from geoattack.geometry import spd
 from geoattack.kernels.precision import working_dtype
@@ -102,6 +103,7 @@ class Victim:
             output = self._first_call(function, point)
         output = output[0] if isinstance(output, tuple) and output else getattr(output, "logits", output)
         output = getattr(output, "tensor", output)  # HypLL's ManifoldTensor
+        output = as_tensor(output) if isinstance(output, np.ndarray) else output
         if not isinstance(output, Tensor) or not output.is_floating_point():
             found = output.dtype if isinstance(output, Tensor) else type(output).__name__
             raise ValueError(f"the model must return a floating-point tensor that gradients flow through, not {found}")
@@ -115,9 +117,7 @@ class Victim:
             (gradient,) = torch.autograd.grad(output, point, weights, retain_graph=retain, allow_unused=True)
             if gradient is not None:
                 return gradient
-        raise DetachedError(
-            "the model's output is detached from its input (by no_grad, .detach() or NumPy), so it has no gradient"
-        )
+        raise DetachedError()
 
     def hand_back(self, result: Tensor) -> Tensor:
         return result.to(self._home)
@@ -182,8 +182,13 @@ class Victim:
     def _call(self, function: Model, point: Tensor, redirect: TorchFunctionMode | None) -> Any:
         autocast = nullcontext() if self._autocast is None else torch.autocast(self._device.type, self._autocast)
         point = point.to(self._input_dtype, copy=True)  # a model may normalise its input in place
-        with autocast, redirect or nullcontext():
-            return function(point)
+        try:
+            with autocast, redirect or nullcontext():
+                return function(point)
+        except RuntimeError as error:
+            if point.requires_grad and "numpy()" in str(error):
+                raise DetachedError() from error
+            raise
 
     def _adopt(self, root: nn.Module) -> None:
         if root not in self._adopted:
@@ -192,7 +197,8 @@ class Victim:
 
 
 class DetachedError(ValueError):
-    """No gradient flows from the model's output to its input."""
+    def __str__(self) -> str:
+        return "the model's output is detached from its input (by no_grad, .detach() or NumPy), so it has no gradient"
 
 
 def _rejection(point: Tensor, error: RuntimeError) -> Exception:

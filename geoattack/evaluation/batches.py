@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
@@ -13,7 +14,7 @@ from geoattack.attacks.inputs import require_count
 from geoattack.attacks.objectives import Margin
 from geoattack.attacks.per_sample import samples_from
 from geoattack.attacks.readouts import tangent_readout
-from geoattack.attacks.victim import borrow
+from geoattack.attacks.victim import DetachedError, borrow
 from geoattack.evaluation.batch import Task, evaluate_batch
 from geoattack.evaluation.jobs import Arrays, Folder, fingerprint, gather, run_jobs
 
@@ -102,6 +103,7 @@ def _fitting_size(task: Task, x: Tensor) -> int:
 
         with (
             borrow(task.surrogate, x[:count], 0) as victim,
+            suppress(DetachedError),
             torch.autograd.graph.saved_tensors_hooks(weigh, lambda t: t),
         ):
             victim(victim.x.clone().requires_grad_())

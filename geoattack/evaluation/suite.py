@@ -137,9 +137,11 @@ class Suite:
             return progress
         part, reach = self.problem.aiming(objective)[rows], radius[rows]
         start = part.ball.random_start(reach, self.generator) if random_start else part.ball.origin()
-        # Stopping at the first success is safe only if it is clear enough to outlast finishing.
-        gap = -objective.loss(self.logits)[rows]
-        best: Best = ClearWin(self.margin[rows], -0.02 * self.margin.loss(self.logits)[rows])
+        gap = objective.loss(self.logits)[rows].abs()
+        # A sample leaves at its first success that should outlast finishing and the second look. One that comes back
+        # for a longer run may have failed just there, so it goes further.
+        share = 0.02 if steps <= self.effort.short else 0.3
+        best: Best = ClearWin(self.margin[rows], share * self.margin.loss(self.logits)[rows].abs())
         best = search_until(part, start, direction, schedule(reach), steps, best, lambda best: best.fooled == CLEAR)
         self.problem.stalled[rows] |= part.stalled
         if len(won := indices(best.fooled > 0)):

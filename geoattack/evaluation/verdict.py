@@ -22,9 +22,9 @@ from geoattack.evaluation.certificates import NoProofError, find_prover
 from geoattack.evaluation.diagnosis import diagnose
 from geoattack.evaluation.jobs import Folder
 from geoattack.evaluation.report import Report
+from geoattack.evaluation.subject import prepare
 from geoattack.evaluation.suite import NamedAttack
 from geoattack.kernels.dispatch import describe
-from geoattack.models.converters import convert, is_convertible
 
 
 def evaluate(
@@ -68,21 +68,19 @@ def evaluate(
     threat = Threat.of(x, norm, bounds, c, epochs)
     with torch.inference_mode(False):
         x = as_samples(x)
-        labels = as_optional_labels(y, x, targeted)
+        judge, surrogate, labels, known_classes = prepare(model, x, y)
+        labels = as_optional_labels(labels, x, targeted)
     if not len(x):
         raise ValueError("x holds no samples, so there is no accuracy to report")
     if groups is not None and np.shape(groups := _plain(groups)) != (len(x),):
         raise ValueError(f"groups must hold one entry for each of the {len(x)} samples, not shape {np.shape(groups)}")
 
-    surrogate, prover = model, None
-    if is_convertible(model):
-        with suppress(ValueError):  # a torch model with a part that we do not know is attacked as it is
-            surrogate = convert(model)
+    prover, classes = None, known_classes if classes is None else classes
     with suppress(NoProofError):
-        prover = find_prover(surrogate, norm) if output == "tangent" and not threat.epochs else None
+        prover = find_prover(surrogate, norm, threat.epochs) if output == "tangent" else None
     options = {**vars(threat), "targeted": targeted, "seed": seed}
     task = Task(
-        model,
+        judge,
         surrogate,
         _budgets(eps),
         threat,

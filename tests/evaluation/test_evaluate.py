@@ -78,6 +78,7 @@ MASKS = {
     "zero": lambda x: (x * 16).round() / 16,
     "nan": lambda x: x + 0 * (x - x.detach()).abs().sqrt(),
     "detached": lambda x: x.detach(),
+    "numpy": lambda x: torch.from_numpy(x.numpy()),
     "reversed": lambda x: 2 * x.detach() - x,
 }
 
@@ -86,7 +87,7 @@ MASKS = {
 def test_masked_gradients_fool_pgd_but_not_evaluate(digits, mask):
     network, x, y = digits
     model, x, y = lambda x: network(MASKS[mask](x)), x[:20], y[:20]
-    if mask != "detached":
+    if mask not in ("detached", "numpy"):
         with pytest.warns(RuntimeWarning) if mask != "reversed" else torch.no_grad():
             assert (model(ga.pgd(model, x, y, 0.2)).argmax(1) == y).double().mean() > 0.75
     with pytest.warns(RuntimeWarning, match="gradient-free"):

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable
-from itertools import combinations
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from geoattack.attacks.balls.spd import AffineInvariantBall
-from geoattack.attacks.inputs import as_optional_labels, as_samples
+from geoattack.attacks.inputs import as_samples
 from geoattack.attacks.objectives import Margin
 from geoattack.attacks.per_sample import samples_from
-from geoattack.evaluation.bounds import LARGEST_RADIUS, Stage, less_rounding, log_linear_radius, relative_error
+from geoattack.evaluation import bounds
+from geoattack.evaluation.bounds import NoProofError, Stage
+from geoattack.evaluation.pipeline_proofs import PROVEN_LAYERS, PipelineProof
+from geoattack.evaluation.subject import prepare
 from geoattack.geometry import spd
-from geoattack.kernels.precision import without_autocast, working_dtype
-from geoattack.models.converters import convert, is_convertible
+from geoattack.kernels.precision import without_autocast
+from geoattack.models.pipeline.model import ConvertedPipeline
 from geoattack.models.spdnet import BiMap, SPDNet
 
 Prover = Callable[[Tensor, Tensor | None], Tensor]
@@ -24,53 +27,66 @@ Prover = Callable[[Tensor, Tensor | None], Tensor]
 _CHUNK = 2048
 
 
-class NoProofError(ValueError):
-    """No certificate is known to be sound for this model and ball."""
-
-
-def certify(model: Any, x: Any, y: Any = None, *, norm: str = "airm") -> Tensor:
+def certify(model: Any, x: Any, y: Any = None, *, norm: str = "airm", epochs: bool = False) -> Tensor:
     """For each sample, an affine-invariant radius (float64) within which the model's prediction cannot leave `y`.
 
     The radius covers the model's own rounding, and is 0 if the model is already wrong. A model or ball without a proof
-    is a ValueError.
+    is a ValueError. With `epochs`, x is (batch, channels, time), and the ball lies round each epoch's covariance.
     """
-    prove = find_prover(convert(model) if is_convertible(model) else model, norm)
     x = as_samples(x)
-    labels = as_optional_labels(y, x, targeted=False)
+    _, surrogate, labels, _ = prepare(model, x, y)
+    prove = find_prover(surrogate, norm, epochs)
     radii = [x.new_zeros(0, dtype=torch.float64)]
     for start in range(0, len(x), _CHUNK):
         with samples_from(start):
-            AffineInvariantBall(x[start : start + _CHUNK], reach=0)  # refuses what is no covariance
+            if not epochs:
+                AffineInvariantBall(x[start : start + _CHUNK], reach=0)  # refuses what is no covariance
             radii.append(prove(x[start : start + _CHUNK], None if labels is None else labels[start : start + _CHUNK]))
     return torch.cat(radii)
 
 
 def find_prover(model: Any, norm: object, epochs: bool = False) -> Prover:
-    if epochs:
-        raise NoProofError("certificates are for covariance matrices")
     if norm != "airm":
         raise NoProofError(f'certificates hold in the affine-invariant ball (norm="airm"), not in {norm!r}')
-    if type(model) is not SPDNet:
-        raise NoProofError(f"there is no proof for a {type(model).__name__}: certificates cover SPDNet")
+    prover: Prover
+    if type(model) is ConvertedPipeline:
+        prover = PipelineProof(model)
+        _require_unaltered(model, (ConvertedPipeline, nn.ModuleList, *PROVEN_LAYERS))
+        takes_epochs = prover.covariance is not None
+    elif type(model) is SPDNet:
+        _require_unaltered(model, (SPDNet, nn.ModuleList, BiMap, nn.Linear))
+        if model.estimator == "second_moment":
+            raise NoProofError("there is no proof for an SPDNet on uncentred moments, which the ball does not bound")
+        prover, takes_epochs = partial(_spdnet_radius, model), model.estimator is not None
+    else:
+        raise NoProofError(
+            f"there is no proof for a {type(model).__name__}: certificates cover SPDNet and pyRiemann pipelines"
+        )
+    if takes_epochs != bool(epochs):
+        kind = "epochs" if takes_epochs else "covariance matrices"
+        raise NoProofError(f"this model takes {kind}, so its certificate needs epochs={takes_epochs}")
+    return prover
+
+
+def _require_unaltered(model: nn.Module, parts: tuple[type, ...]) -> None:
     for module in model.modules():
-        altered = module._forward_hooks or module._forward_pre_hooks or {"forward", "features"} & vars(module).keys()
-        if altered or type(module) not in (SPDNet, nn.ModuleList, BiMap, nn.Linear):
-            raise NoProofError(f"there is no proof for an SPDNet with a hooked or foreign {type(module).__name__}")
-    if model.estimator is not None:
-        raise NoProofError("this SPDNet takes epochs, and certificates are for covariance matrices")
-    return lambda x, labels: _spdnet_radius(model, x, labels)
+        replaced = any(callable(getattr(type(module), name, None)) for name in vars(module))
+        if module._forward_hooks or module._forward_pre_hooks or replaced or type(module) not in parts:
+            raise NoProofError(f"there is no proof for a model with a hooked or foreign {type(module).__name__}")
 
 
 @torch.no_grad()
 @without_autocast
 def _spdnet_radius(model: SPDNet, x: Tensor, labels: Tensor | None) -> Tensor:
     """BiMap and ReEig never stretch a distance, so the last matrix stays in a ball of the input's radius."""
-    weight, home = model.classifier.weight, x.device
-    epsilon = _epsilon(weight, x)
-    matrices = spd.symmetric(model.matrices(x.to(weight.device)).double())
+    weight, bias, home = model.classifier.weight, model.classifier.bias.double(), x.device
+    epsilon = bounds.machine_epsilon(weight.device, weight.dtype, x.dtype)
+    x = x.to(weight.device).double()
+    matrices = spd.symmetric(model.matrices(x))
+    estimation = 0 if model.estimator is None else bounds.covariance_size(x.flatten(1, -2), matrices, epsilon)
     stages: list[Stage] = []
     for bimap in list(model.bimaps) or [None]:
-        size = matrices.norm(dim=(1, 2))
+        size = matrices.norm(dim=(1, 2)) + (0 if stages else estimation)
         if bimap is not None:
             size = size * torch.linalg.matrix_norm(bimap.matrix().double(), 2) ** 2
             matrices = bimap(matrices)
@@ -81,34 +97,8 @@ def _spdnet_radius(model: SPDNet, x: Tensor, labels: Tensor | None) -> Tensor:
         matrices = (vectors * values[:, None, :]) @ vectors.mT
     order = model.orders[-1]
     slopes = spd.symmetric(weight.double().view(-1, order, order))
-    radius = linear_head_radius(values, vectors, slopes, model.classifier.bias.double(), labels, epsilon)
-    return less_rounding(radius - len(stages) * relative_error(max(model.orders), epsilon), stages, epsilon).to(home)
-
-
-def linear_head_radius(
-    values: Tensor, vectors: Tensor, slopes: Tensor, bias: Tensor, labels: Tensor | None, epsilon: float
-) -> Tensor:
-    """The radius for logits ⟨slopes[k], log Y⟩ + bias[k], less the rounding of the logarithm and of those sums."""
-    log = (vectors * values.log()[:, None, :]) @ vectors.mT
-    logits = log.flatten(1) @ slopes.flatten(1).T + bias
-    labels = logits.argmax(1) if labels is None else labels.to(logits.device)
-    Margin(labels).check(logits)
-    # The logarithm moves no farther than the point does.
-    scale = (log.norm(dim=(1, 2))[:, None] + LARGEST_RADIUS) * slopes.norm(dim=(1, 2)) + bias.abs()
-    noise = relative_error(values.shape[1], epsilon) / 4 * scale
-    radius = torch.full_like(logits[:, 0], torch.inf)
-    for a, b in combinations(range(len(slopes)), 2):
-        rows = (labels == a) | (labels == b)
-        lead = (logits[rows, a] - logits[rows, b]) * torch.where(labels[rows] == a, 1, -1)
-        margin = lead - noise[rows, a] - noise[rows, b]
-        radius[rows] = radius[rows].minimum(
-            log_linear_radius(values[rows], vectors[rows], slopes[a] - slopes[b], margin)
-        )
-    return radius.nan_to_num(0, torch.inf)
-
-
-def _epsilon(weight: Tensor, x: Tensor) -> float:
-    """Of the coarsest arithmetic that the model may use. Our own float64 sets a floor."""
-    if weight.is_cuda and torch.backends.cuda.matmul.allow_tf32:
-        return 2**-10
-    return max(1e-14, *(torch.finfo(working_dtype(t.dtype)).eps for t in (weight, x)))
+    head = bounds.LogLinear(values, vectors, slopes, bias, bias.abs(), epsilon)
+    labels = head.outputs.argmax(1) if labels is None else labels.to(x.device)
+    Margin(labels).check(head.outputs)
+    radius = head.lead_radius(labels) - len(stages) * bounds.relative_error(max(model.orders), epsilon)
+    return bounds.less_rounding(radius, stages, epsilon).to(home)

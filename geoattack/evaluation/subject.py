@@ -26,7 +26,7 @@ class Subject(NamedTuple):
 
 
 def prepare(model: Any, x: Tensor, y: Any) -> Subject:
-    """`x` comes from `as_samples`. A pipeline that cannot be converted, or whose conversion errs on x, is a ValueError."""
+    """A pipeline that cannot be converted, or whose conversion errs on the samples `x`, is a ValueError."""
     judge = surrogate = model
     if is_pipeline(model):
         surrogate = convert_pipeline(model)

@@ -106,5 +106,7 @@ class Votes(Layer):
         else:
             tie = torch.where(order < winner[:, None], 0, torch.inf)
         cost = gaining(behind + 1).minimum(gaining(behind) + tie).masked_fill(is_winner, 1)
-        scores = (-cost.clamp(min=1e-60).sqrt()).masked_fill(is_winner, 0)  # the clamp keeps a rival below the winner
+        length = cost.clamp(min=1e-60).sqrt()  # the clamp keeps a rival below the winner
+        # Two rivals may wait on the same duel. Slightly unequal weights leave their difference a gradient.
+        scores = (-length * (1 + order.double() / (10 * self.classes))).masked_fill(is_winner, 0)
         return scores.masked_fill(duels.isnan().any(1, keepdim=True), torch.nan).to(duels.dtype)

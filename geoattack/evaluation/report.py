@@ -6,19 +6,23 @@ import json
 import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from zipfile import BadZipFile
 
 import numpy as np
 
+from geoattack.evaluation.pages import Illustrated
 from geoattack.evaluation.statistics import wilson_interval
 from geoattack.files import replacing
+
+if TYPE_CHECKING:
+    from geoattack.evaluation.pages.document import Page
 
 FORMAT, VERSION = "geoattack.report", 1
 
 
 @dataclass(eq=False)
-class Report:
+class Report(Illustrated):
     """Accuracies are fractions. Those that depend on the budget are lists, in the order of `eps`."""
 
     eps: list[float]
@@ -116,8 +120,11 @@ class Report:
         derived = ("random_accuracy", "class_distance", "by_attack", "balanced", "per_class", "per_group")
         return {**self._figures(slice(None)), **stored, **{name: getattr(self, name) for name in derived}}
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write report.json and its arrays. An interrupted save leaves the folder's earlier report whole."""
+    def save(self, folder: str | os.PathLike[str], page: bool = True) -> None:
+        """Write report.json, its arrays and, with `page`, report.html.
+
+        An interrupted save leaves the folder's earlier report whole. If only the page fails, that is a warning.
+        """
         folder, buffer = Path(folder), io.BytesIO()
         np.savez(buffer, allow_pickle=False, **self.arrays)
         # The arrays get a name of their own, so that replacing report.json is the one step that switches reports.
@@ -126,8 +133,7 @@ class Report:
         text = json.dumps(document, indent=1, ensure_ascii=False)
         with replacing(folder / name) as path:
             path.write_bytes(buffer.getbuffer())
-        with replacing(folder / "report.json") as path:
-            path.write_text(text, encoding="utf-8")
+        self._write(folder / "report.json", text, folder / "report.html", page)
         for earlier in folder.glob(f"arrays-{'[0-9a-f]' * 16}.npz"):
             if earlier.name != name:
                 earlier.unlink()
@@ -165,6 +171,11 @@ class Report:
         if self.class_distance is not None:
             lines.append(f"Two samples of one class typically lie {self.class_distance:.3g} apart.")
         return "\n".join([*lines, *self.notes])
+
+    def _page(self) -> "Page":
+        from geoattack.evaluation.pages.classification import page_of
+
+        return page_of(self)
 
     def _figures(self, rows: Any) -> dict[str, Any]:
         correct, radius = self.arrays["correct"][rows], self.certified_radius

@@ -1,21 +1,25 @@
 """What `evaluate_retrieval` returns: its figures, their tables and their file."""
 
+import base64
 import io
 import json
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from rich import box
 from rich.console import Console, Group
 from rich.table import Column, Table
 from rich.text import Text
 
+from geoattack.evaluation.pages import Illustrated
 from geoattack.evaluation.paper import Figure
-from geoattack.files import replacing
+
+if TYPE_CHECKING:
+    from geoattack.evaluation.pages.document import Page
 
 FORMAT, FORMAT_VERSION = "geoattack retrieval report", 1
 Direction = Literal["text_to_image", "image_to_text"]
@@ -46,7 +50,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class RetrievalReport:
+class RetrievalReport(Illustrated):
     """Print it for its tables. Each `Figure` is a value with its 95% interval, and recalls are fractions."""
 
     images: int
@@ -54,6 +58,7 @@ class RetrievalReport:
     settings: dict[str, Any]
     examples: list[str]  # file names
     rows: list[Row]
+    thumbnails: list[str] = field(default_factory=list, repr=False)  # of the examples, from `thumbnail`
 
     def row(self, name: str, eps: float | None = None) -> Row:
         """The row of this name. `eps` is needed if there were several budgets."""
@@ -62,12 +67,12 @@ class RetrievalReport:
             raise ValueError(f"name one of the rows {[(row.name, row.eps) for row in self.rows]}, not {(name, eps)}")
         return found[0]
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON. The path holds the old file or the whole new one."""
+    def save(self, path: str | os.PathLike[str], page: bool = True) -> None:
+        """Write JSON and, with `page`, an .html file of the same name. Each is the old file or the whole new one."""
         contents = {"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}
         strict = json.loads(json.dumps(contents), parse_constant=lambda _: None)  # JSON has no NaN
-        with replacing(path) as temporary:
-            temporary.write_text(json.dumps(strict, indent=1), encoding="utf-8")
+        path = Path(path)
+        self._write(path, json.dumps(strict, indent=1), path.with_name(f"{path.name.removesuffix('.json')}.html"), page)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "RetrievalReport":
@@ -112,6 +117,11 @@ class RetrievalReport:
         Console(file=text, width=140, color_system=None, force_jupyter=False).print(self)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
+    def _page(self) -> "Page":
+        from geoattack.evaluation.pages.retrieval import Layout
+
+        return Layout(self).page()
+
     def _recall_table(self, title: str, part: Literal["recall", "robust"]) -> Table:
         columns = [(direction, k) for direction, by_k in self.rows[0].recall.items() for k in by_k]
         table = _table(title, "Attack", "ε", *(f"{direction.replace('_', ' ')} R@{k}" for direction, k in columns))
@@ -119,6 +129,16 @@ class RetrievalReport:
             if recalls := getattr(row, part):
                 table.add_row(*_heading(row), *(_cell(recalls[direction][k], 100, ".1f") for direction, k in columns))
         return table
+
+
+def thumbnail(path: Path) -> str:
+    """A small copy of a picture, as a JPEG in base 64."""
+    from geoattack.data.pictures import open_rgb
+
+    picture, buffer = open_rgb(path), io.BytesIO()
+    picture.thumbnail((256, 256))
+    picture.save(buffer, "JPEG", quality=85)
+    return base64.b64encode(buffer.getvalue()).decode()
 
 
 def _read_row(name: str, eps: float, recall: Any, robust: Any, movement: Any, top_captions: Any) -> Row:

@@ -163,7 +163,7 @@ def test_the_batch_is_halved_when_memory_runs_out(digits):
 
     done = []
     report = ga.evaluate(model, x, y, [0.3], progress=lambda count, total: done.append(count))
-    assert report.settings["batch_sizes"] == [10] * 4 and done == [10, 20, 30, 40]
+    assert report.settings["batch_sizes"] == [10] * 4 and done == [40]
     assert_reproduces(report, network, x, y)
 
 

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(shell find csrc geoattack/kernels/rows -name '*.py' -o -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint bench performance gpu
 
 demo: .venv/built
 	$(BIN)/python -m geoattack.cli.demo
@@ -18,7 +18,11 @@ lint: .venv/peers
 	$(BIN)/lint-imports
 
 bench: .venv/peers
-	$(BIN)/python -m pytest bench -q
+	$(BIN)/python -m pytest bench -q $(OPTIONS)
+
+# Writes docs/performance.md and its chart from bench/results, which `make bench OPTIONS=--record` updates.
+performance: .venv/peers
+	$(BIN)/python -m bench.page
 
 # Runs in the environment of $(PYTHON) as it is, with no network and no build.
 gpu:

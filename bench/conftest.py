@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from bench.harness import DEVICE, OURS
+from bench.record import record
 
 RESULTS = defaultdict(dict)  # work -> contender -> median seconds
+SECTIONS = {}  # work -> the file that it comes from
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +39,14 @@ def race(benchmark, contender, request):
         benchmark.group = work
         result = benchmark.pedantic(finished, rounds=rounds)
         RESULTS[work][contender] = benchmark.stats["median"]
+        SECTIONS[work] = request.path.stem.removeprefix("test_")
         return result
 
     return timed
+
+
+def pytest_addoption(parser):
+    parser.addoption("--record", action="store_true", help="update this machine's file in bench/results")
 
 
 def pytest_configure(config):
@@ -53,3 +60,5 @@ def pytest_terminal_summary(terminalreporter):
         if OURS in times:
             peers = (f"{name} {seconds / times[OURS]:.1f}×" for name, seconds in times.items() if name != OURS)
             write(f"{work:<62} {1e3 * times[OURS]:>10.3f} ms   {', '.join(peers)}")
+    if terminalreporter.config.option.record and not terminalreporter.stats.get("failed"):
+        write(f"recorded in {record(RESULTS, SECTIONS)}")

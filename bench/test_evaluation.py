@@ -66,3 +66,15 @@ def test_verdict(race, contender, defended, norm, eps):
 
     work = f"evaluate, {norm} {eps}, {'adversarially trained' if defended else 'plain'} CNN, 360 digits"
     record(work, contender, race(work, ours if contender == OURS else standard))
+
+
+@beside()
+@pytest.mark.parametrize("copies", [1, 10])
+def test_scaling(race, contender, copies):
+    model, x, y = (each.to(DEVICE) for each in trained_spd_learn("bnci2014_001_s09"))
+    converted, x, y = ga.models.convert(model), x.repeat(copies, 1, 1), y.repeat(copies)
+    report = race(
+        f"15 budgets, SPDNet, BNCI repeated to {len(x):,} trials, in batches of 288",
+        lambda: ga.evaluate(converted, x, y, BUDGETS, norm="airm", batch_size=288),
+    )
+    assert report.robust_accuracy[-1] == 0

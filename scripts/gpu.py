@@ -19,5 +19,7 @@ workers = ["-n", str(min(8, os.cpu_count() or 1))] if find_spec("xdist") else []
 tests = subprocess.run(
     [*pytest, *workers, "tests", "-k", "(triton or cuda) and not offline and not test_triton_compile"]
 )
-benchmarks = subprocess.run([*pytest, "bench"])  # also after a failure: the machine may not come again soon
+benchmarks = subprocess.run(
+    [*pytest, "bench", "-m", "not slow", "--record"]
+)  # also after a failure: the machine may not come again soon
 sys.exit(tests.returncode or benchmarks.returncode)

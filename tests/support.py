@@ -2,6 +2,7 @@
 
 import os
 from importlib.util import find_spec
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -83,3 +84,11 @@ def saved_bytes(model, x):
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         model(x)
     return sum(storage.nbytes() for storage in kept.values())
+
+
+def peak_bytes(run):
+    """The most memory that torch holds, beyond what it held before, while `run` runs."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))

@@ -30,7 +30,7 @@ def as_samples(x: Any) -> Tensor:
         raise ValueError(f"x must be floating point, not {samples.dtype}; divide 8-bit images by 255")
     if samples.ndim < 1 or 0 in samples.shape[1:]:
         raise ValueError(f"x must be a batch of samples (batch, ...), not shape {tuple(samples.shape)}")
-    if len(samples):
+    if len(samples) and not torch.stack(samples.aminmax()).isfinite().all():  # no copy of a whole data set
         refuse(~peak(samples).isfinite(), "is not finite: it holds NaN or infinity")
     return samples
 

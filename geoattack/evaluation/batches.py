@@ -18,7 +18,7 @@ from geoattack.attacks.victim import DetachedError, borrow
 from geoattack.evaluation.batch import Task, evaluate_batch
 from geoattack.evaluation.jobs import Arrays, Folder, fingerprint, gather, run_jobs
 
-_CPU_BYTES = 256 << 20  # more would only miss the caches
+_CPU_GRAPH_BYTES, _CPU_STATE_BYTES = 512 << 20, 96 << 20  # more would only miss the caches
 _DEVICE_SHARE = 0.3
 _STATE_COPIES = 60  # of a sample, that the balls, the schedule and the best iterates hold between them
 _LARGEST_BATCH = 2048
@@ -108,14 +108,13 @@ def _fitting_size(task: Task, x: Tensor) -> int:
         ):
             victim(victim.x.clone().requires_grad_())
         kept.append(sum(storages.values()))
-    each = (
-        max(0, kept[1] - kept[0]) + _STATE_COPIES * x[0].nbytes
-    )  # twice what is kept: the backward pass needs as much
-    device = victim.x.device
-    room = (
-        _DEVICE_SHARE * torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _CPU_BYTES
-    )
-    return int(min(_LARGEST_BATCH, max(4, room // each)))
+    # Two samples' worth for each, since the backward pass needs as much again.
+    graph, state = max(1, kept[1] - kept[0]), _STATE_COPIES * x[0].nbytes
+    if victim.x.is_cuda:
+        size = _DEVICE_SHARE * torch.cuda.get_device_properties(victim.x.device).total_memory // (graph + state)
+    else:
+        size = min(_CPU_GRAPH_BYTES // graph, _CPU_STATE_BYTES // state)
+    return int(min(_LARGEST_BATCH, max(4, size)))
 
 
 def _out_of_memory(error: Exception) -> bool:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import geoattack as ga
-from tests.support import SPD_SETS, airm_distance, random_spd, real_set, trained_spd_learn
+from tests.support import SPD_SETS, airm_distance, peak_bytes, random_spd, real_set, trained_spd_learn
 
 spd_learn = pytest.importorskip("spd_learn")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -77,10 +77,7 @@ def test_a_foreign_models_eigh_runs_on_our_solver_only_during_the_attack():
 def test_peak_memory_does_not_grow_with_the_steps():
     model, x = ga.models.SPDNet((16, 16), 2), random_spd(64, n=16).float()
 
-    def peak(steps):
-        with torch.profiler.profile(profile_memory=True) as profile:
-            ga.rpgd(model, x, steps=steps, step_size=1e-3)  # stays inside, so finishing takes the same memory
-        changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-        return torch.tensor([event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0).max()
+    def peak(steps):  # short steps stay inside the ball, so that finishing takes the same memory
+        return peak_bytes(lambda: ga.rpgd(model, x, steps=steps, step_size=1e-3))
 
     assert x.nbytes < peak(60) <= 1.01 * peak(8)

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import geoattack as ga
+from tests.support import peak_bytes, random_spd
 
 
 def evaluate(eps=0.3, scale=1, **options):
@@ -27,3 +28,12 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path):
     for change in ({"eps": 0.4}, {"scale": 2}, {"seed": 1}):
         with pytest.raises(ValueError, match="another model, other data or other settings"):
             evaluate(resume=tmp_path, **change)
+
+
+def test_ten_times_the_samples_take_no_more_working_memory():
+    model, x = ga.models.SPDNet((12, 12), 2), random_spd(32, n=12).float()
+    few, many = (
+        peak_bytes(lambda data=data: ga.evaluate(model, data, None, [9.0], norm="airm", batch_size=32))
+        for data in (x, x.repeat(10, 1, 1))
+    )
+    assert x.nbytes < many < few + 2 * x.nbytes

@@ -39,14 +39,17 @@ def convert_spdnet(other: Any) -> SPDNet:
         estimator = _ESTIMATORS[method]
 
     (weight,) = other.bimap.weight
-    padding = other.bimap.increase_dim
-    channels = len(weight) if padding is None else padding.projection_matrix.shape[1]
     # Both of its clamps are absolute, and depend on the dtype.
     threshold = max(other.reeig._get_threshold(weight).item(), get_epsilon(weight.dtype, "eigval_log"))
-    return _assemble(weight, channels, threshold, other.classifier.weight, other.classifier.bias, estimator)
+    return assemble(weight, input_channels(other), threshold, other.classifier.weight, other.classifier.bias, estimator)
 
 
-def _assemble(
+def input_channels(other: Any) -> int:
+    padding = other.bimap.increase_dim
+    return other.bimap.weight.shape[1] if padding is None else padding.projection_matrix.shape[1]
+
+
+def assemble(
     bimap: Tensor, channels: int, threshold: float, weight: Tensor, bias: Tensor | None, estimator: Estimator | None
 ) -> SPDNet:
     order = bimap.shape[1]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from geoattack.models.loading import hycoclip, own, poincare_resnet
+from geoattack.models.loading import hycoclip, own, poincare_resnet, spd_learn
 from geoattack.models.loading.contents import read
 from geoattack.models.loading.own import save
 
@@ -14,6 +14,7 @@ LAYOUTS = {
     "a file from ga.models.save": (own.recognise, own.restore),
     "a state dict from the Poincaré ResNet authors' script": (poincare_resnet.recognise, poincare_resnet.restore),
     "a HyCoCLIP or MERU checkpoint": (hycoclip.recognise, hycoclip.restore),
+    "a state dict of SPD Learn's SPDNet": (spd_learn.recognise, spd_learn.restore),
 }
 SHIPPED = {"poincare-resnet20-cifar10": Path(__file__).parents[1] / "weights" / "poincare_resnet20_cifar10.safetensors"}
 
@@ -23,6 +24,8 @@ def load(source: str | os.PathLike[str]) -> nn.Module:
 
     It reads files from `save`, and state dicts from the Poincaré ResNet authors' training script. No code in a file is
     ever run. A file that cannot be used raises a ValueError that names the cause.
+
+    A state dict of SPD Learn's SPDNet gives the network from covariances on: set its `estimator` to feed it epochs.
 
     It also reads HyCoCLIP, MERU and their CLIP baselines. A name such as "hycoclip_vit_s" downloads the authors' file.
     """

@@ -1,0 +1,61 @@
+"""A state dict of SPD Learn's SPDNet. It defines the network from covariances on, and not how they are estimated."""
+
+import torch
+from torch import Tensor
+
+from geoattack.models.converters.spd_learn import assemble
+from geoattack.models.loading.contents import Contents, check, tensor_at
+from geoattack.models.spdnet import SPDNet
+
+_COORDINATES, _BASE = "bimap.parametrizations.weight.original", "bimap.parametrizations.weight.0.base"
+_PROJECTION, _PADDING = "bimap.increase_dim.projection_matrix", "bimap.increase_dim.add"
+_THRESHOLD, _WEIGHT, _BIAS = "reeig.threshold_", "classifier.weight", "classifier.bias"
+# SPD Learn's floors in machine epsilons: that of a ReEig whose threshold is None, and that of every LogEig.
+_DEFAULT_FLOOR, _LOG_FLOOR = 1e4, 1e2
+
+
+def recognise(contents: Contents) -> bool:
+    return _COORDINATES in contents.entries and _THRESHOLD in contents.entries
+
+
+def restore(contents: Contents) -> SPDNet:
+    # That flag only chooses how gradients are computed.
+    entries = {key: value for key, value in contents.entries.items() if key != "logeig.autograd_"}
+    (_, rows, order), (classes, width) = _shape(contents, _COORDINATES, 3), _shape(contents, _WEIGHT, 2)
+    if order > rows or width not in (order**2, order * (order + 1) // 2):
+        raise ValueError(f"a BiMap from order {rows} to {order} does not fit a classifier of {width} features")
+    shapes = {_COORDINATES: (1, rows, order), _BASE: (1, rows, rows), _THRESHOLD: (), _WEIGHT: (classes, width)}
+    shapes[_BIAS], channels = (classes,), rows
+    if _PROJECTION in entries:  # the subspace is larger than the input, which is padded with an identity block
+        channels = _shape(contents, _PROJECTION, 2)[1]
+        shapes |= {_PROJECTION: (rows, channels), _PADDING: (rows, rows)}
+    # Its padding is stored as booleans or as floats.
+    floats = {key: tensor_at(entries, key).float() if key == _PADDING else value for key, value in entries.items()}
+    check(floats, {key: torch.empty(shape, device="meta") for key, shape in shapes.items()})
+    if _PROJECTION in entries and not (
+        channels < rows == order
+        and torch.equal(entries[_PROJECTION].float(), torch.eye(rows, channels))
+        and torch.equal(floats[_PADDING], (torch.arange(rows) >= channels).float().diag())
+    ):
+        raise ValueError("bimap.increase_dim is not a padding with the identity")
+
+    dtype = entries[_COORDINATES].dtype
+    epsilon = torch.finfo(dtype).eps
+    threshold = max(entries[_THRESHOLD].item() or _DEFAULT_FLOOR * epsilon, _LOG_FLOOR * epsilon)
+    bimap = _cayley(entries[_COORDINATES][0].double(), entries[_BASE][0].double()).to(dtype)
+    return assemble(bimap, channels, threshold, entries[_WEIGHT], entries[_BIAS], None)
+
+
+def _cayley(coordinates: Tensor, base: Tensor) -> Tensor:
+    """The weight (n, k) that torch's orthogonal parametrisation stands for."""
+    rows, order = coordinates.shape
+    triangle = torch.nn.functional.pad(coordinates.tril(), (0, rows - order))
+    half, identity = (triangle - triangle.T) / 2, torch.eye(rows, dtype=base.dtype)
+    return base @ torch.linalg.solve(identity - half, identity + half)[:, :order]
+
+
+def _shape(contents: Contents, key: str, rank: int) -> tuple[int, ...]:
+    shape = tuple(tensor_at(contents.entries, key).shape)
+    if len(shape) != rank or 0 in shape:
+        raise ValueError(f"{key} cannot have shape {shape}")
+    return shape

@@ -3,8 +3,10 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -59,9 +61,9 @@ def run_jobs(
         if folder is None:
             return work(number)
         kept = Path(folder) / f"batch-{identity}-{number}.npz"
-        if kept.exists():
-            with np.load(kept, allow_pickle=False) as file:
-                return dict(file)
+        # A batch that a copy has cut short is done again.
+        with suppress(FileNotFoundError, BadZipFile, EOFError, ValueError), kept.open("rb") as file:
+            return dict(np.load(file, allow_pickle=False))
         arrays = work(number)
         with replacing(kept) as path:
             np.savez(path, allow_pickle=False, **arrays)

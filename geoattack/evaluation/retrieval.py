@@ -1,19 +1,22 @@
 """Recall of a dual encoder whose images are attacked."""
 
 import hashlib
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+import geoattack
 from geoattack.attacks.inputs import require_choice, require_count
 from geoattack.attacks.named import ATTACKS, Keep
 from geoattack.attacks.retrieval import require_embeddings, retrieval_objective
 from geoattack.attacks.victim import borrow
 from geoattack.data.captions import CaptionedImages
+from geoattack.evaluation.jobs import Arrays, Folder, fingerprint, run_jobs
 from geoattack.evaluation.retrieval_report import RetrievalReport
 from geoattack.evaluation.retrieval_scores import Scorer
 from geoattack.models.dual_encoder import Encoders
@@ -61,14 +64,15 @@ def evaluate_retrieval(
     batch_size: int = 32,
     seed: int = 0,
     progress: Callable[[int, int], object] | None = None,
-    finished: MutableMapping[str, np.ndarray] | None = None,
+    resume: Folder | None = None,
+    distributed: bool = False,
 ) -> RetrievalReport:
     """Attack every image with each attack at each budget, and measure retrieval in both directions.
 
     PGD and PAGD take `steps` steps of `step_share`·eps. The AGSM authors' setting is objective="batch", keep="last".
     precision="bfloat16" runs the encoder so during the attacks; scores always come from the model as it is.
     `progress(done, total)` counts one unit for each batch, clean and under each attack and budget.
-    `finished` keeps each attacked batch's embeddings, so that a call that is given it again skips that work.
+    `resume` and `distributed` are those of `evaluate`: a folder that keeps finished batches, and sharing them.
     """
     if not hasattr(model, "space") or not isinstance(data, CaptionedImages):
         raise TypeError("evaluate_retrieval takes a HyCoCLIP or a DualEncoder, and data from ga.data.read_captions")
@@ -83,32 +87,34 @@ def evaluate_retrieval(
     plan = [_checked(Settings(name, budget, *shared)) for budget, name in product(_budgets(eps), names)]
     data.verify()
 
-    starts, own, done = range(0, len(data), batch_size), data.own, 0
+    starts, own, variants = range(0, len(data), batch_size), data.own, 1 + len(plan)  # clean, then each attack
+    if progress is not None:
+        progress(0, len(starts) * variants)
+    captions, identity = encode_captions(model, data.texts), ""
+    if resume is not None or distributed:
+        # Plain callables have no weights to read, so their output stands for them.
+        encoders = (model,) if isinstance(model, nn.Module) else (model.space, captions, sample_embeddings(model, data))
+        identity = fingerprint(geoattack.__version__, *encoders, data_digest(data), plan, batch_size, seed)
 
-    def advance(units: int = 1) -> None:
-        nonlocal done
-        done += units
-        if progress is not None:
-            progress(done, len(starts) * (1 + len(plan)))
+    @lru_cache(1)
+    def pixels(start: int) -> Tensor:
+        return data[start : start + batch_size].pixels(model.image_size).to(model.device)
 
-    advance(0)
-    captions = encode_captions(model, data.texts)
-    gallery = _digest(model.space, captions)
-    # Clean, then each attack. One allocation: small survivors among the batches' buffers would fragment the heap.
-    embeddings = captions.new_empty(1 + len(plan), len(data), captions.shape[1])
-    for start in starts:
+    def work(number: int) -> Arrays:
+        start, variant = starts[number // variants], number % variants
         rows = slice(start, start + batch_size)
-        pixels = data[rows].pixels(model.image_size).to(model.device)
-        embeddings[0, rows] = clean = _encode_clean(model, pixels, data[rows], captions)
-        batch = None if finished is None else _digest(gallery, pixels, clean, own[rows])
-        advance()
-        for attacked, settings in zip(embeddings[1:], plan, strict=True):
-            batch_seed = int(np.random.SeedSequence([seed, start]).generate_state(1)[0])
-            store, key = {} if finished is None else finished, _digest(batch, settings, batch_seed)
-            if key not in store:
-                store[key] = attack_batch(model, pixels, captions, own[rows], settings, batch_seed)
-            attacked[rows] = torch.tensor(store[key])
-            advance()
+        if not variant:
+            return {"points": _encode_clean(model, pixels(start), data[rows], captions).cpu().numpy()}
+        batch_seed = int(np.random.SeedSequence([seed, start]).generate_state(1)[0])
+        return {"points": attack_batch(model, pixels(start), captions, own[rows], plan[variant - 1], batch_seed)}
+
+    # One allocation: small survivors among the batches' buffers would fragment the heap.
+    embeddings = captions.new_empty(variants, len(data), captions.shape[1])
+    for number, part in run_jobs(len(starts) * variants, work, resume, identity, distributed):
+        start = starts[number // variants]
+        embeddings[number % variants, start : start + batch_size] = torch.tensor(part["points"])
+        if progress is not None:
+            progress(number + 1, len(starts) * variants)
 
     scorer = Scorer(model.space, data, embeddings[0], captions, [int(k) for k in ks], examples)
     rows_of_report = scorer.rows({(s.attack, s.eps): moved for s, moved in zip(plan, embeddings[1:], strict=True)})
@@ -193,9 +199,13 @@ def _checked(settings: Settings) -> Settings:
     return settings
 
 
-def _digest(*parts: object) -> str:
-    """A key that changes with the pictures, the captions, the settings, or what either encoder makes of them."""
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part.cpu().contiguous().numpy().data if isinstance(part, Tensor) else repr(part).encode())
-    return digest.hexdigest()
+def data_digest(data: CaptionedImages) -> str:
+    """It changes with any picture or caption."""
+    return fingerprint([hashlib.sha256(path.read_bytes()).digest() for path in data.paths], data.captions)
+
+
+def sample_embeddings(model: Encoders, data: CaptionedImages) -> Tensor:
+    """Of the first images and of a caption, by which to tell one pair of encoders from another."""
+    first = data[:2]
+    caption = encode_captions(model, first.texts[:1])
+    return torch.cat([caption, _encode_clean(model, first.pixels(model.image_size).to(model.device), first, caption)])

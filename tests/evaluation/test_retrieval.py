@@ -99,8 +99,8 @@ def test_the_worst_case_never_rises_with_the_budget(data):
         report.row("pgd")
 
 
-def test_an_interrupted_run_resumes_to_the_same_report(data):
-    (model, tower), finished, seen, backward = aligned_encoder(data), {}, [], []
+def test_an_interrupted_run_resumes_to_the_same_report(data, tmp_path):
+    (model, tower), seen, backward = aligned_encoder(data), [], []
     options = {"eps": EPS, "attacks": ["pgd", "fgsm"], "steps": 2, "batch_size": 16}
 
     def interrupt(done, total):
@@ -110,16 +110,17 @@ def test_an_interrupted_run_resumes_to_the_same_report(data):
     whole = ga.evaluate_retrieval(model, data, progress=lambda *at: seen.append(at), **options)
     assert seen == [(done, 9) for done in range(10)]
     with pytest.raises(KeyboardInterrupt):
-        ga.evaluate_retrieval(model, data, progress=interrupt, finished=finished, **options)
-    assert len(finished) == 3
+        ga.evaluate_retrieval(model, data, progress=interrupt, resume=tmp_path, **options)
+    assert len(list(tmp_path.glob("batch-*.npz"))) == 5
     tower.register_full_backward_hook(lambda *_: backward.append(1))
-    assert ga.evaluate_retrieval(model, data, finished=finished, **options) == whole
+    assert ga.evaluate_retrieval(model, data, resume=tmp_path, **options) == whole
     assert len(backward) == 1 + 3  # the second batch's FGSM, and both attacks on the third
 
-    ga.evaluate_retrieval(model, data, finished=finished, seed=1, **options)
+    with pytest.raises(ValueError, match="other settings"):
+        ga.evaluate_retrieval(model, data, resume=tmp_path, seed=1, **options)
     tower[1].weight.data *= 1.01
-    ga.evaluate_retrieval(model, data, finished=finished, **options)
-    assert len(finished) == 18  # neither another seed nor another image tower reuses anything
+    with pytest.raises(ValueError, match="another model"):
+        ga.evaluate_retrieval(model, data, resume=tmp_path, **options)
 
 
 def test_ten_times_the_images_take_no_more_memory(tmp_path):

@@ -6,7 +6,7 @@ BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(shell find csrc geoatta
 .PHONY: demo test lint bench performance gpu
 
 demo: .venv/built
-	$(BIN)/python -m geoattack.cli.demo
+	$(BIN)/python -m geoattack demo
 
 test: .venv/peers
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q

@@ -1,16 +1,34 @@
 """The `geoattack` command. Each subcommand imports torch only once it runs, so that --help is quick."""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from geoattack.cli.attack import attack
+from geoattack.cli.errors import plainly
+from geoattack.cli.evaluate import evaluate
+from geoattack.cli.options import with_groups
+from geoattack.cli.retrieval import retrieval
+from geoattack.cli.selfcheck import selfcheck
 from geoattack.cli.table import table
-
-app = typer.Typer(help="How robust is your model on a curved space?", no_args_is_help=True, add_completion=False)
-app.command()(table)
+from geoattack.cli.train import train
 
 
-@app.command()
-def demo() -> None:
-    """Train two small classifiers on real data, attack them, and print one table."""
+def demo(out: Annotated[Path, typer.Option(help="The folder for the report.")] = Path("geoattack-demo")) -> None:
+    """Train and attack two small models, and write a report."""
     from geoattack.cli.demo import main
 
-    main()
+    main(out)
+
+
+app = typer.Typer(
+    help="How robust is your model on a curved space?",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,  # Rich's help would double the time to answer
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in (evaluate, attack, retrieval, train, table, demo, selfcheck):
+    app.command()(plainly(with_groups(command)))

@@ -1,8 +1,9 @@
-"""Trains two small classifiers on real data, attacks them, and prints one table."""
+"""Trains two small classifiers on real data, attacks them, prints one table and writes a report."""
 
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,15 +12,22 @@ from rich.table import Table
 from torch import Tensor, nn
 
 import geoattack as ga
+from geoattack.cli.inputs import pick_device
+from geoattack.cli.run import run_in
 from geoattack.data import Split, digits, emg
 from geoattack.kernels.dispatch import describe
 
 Attack = Callable[[nn.Module, Tensor, Tensor], Tensor]
 
 
-def main() -> None:
-    started, console = time.perf_counter(), Console()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def main(out: Path) -> None:
+    with run_in(out, {"command": "demo"}) as run:
+        run.save(_demonstrate())
+
+
+def _demonstrate() -> "ga.Report":
+    """Print the table, and return the SPDNet's whole evaluation."""
+    started, console, device = time.perf_counter(), Console(), pick_device(None)
     torch.manual_seed(0)
     table = Table("Model and data", "Attack", "Budget", "Accuracy", "Time")
 
@@ -38,7 +46,10 @@ def main() -> None:
     riemannian: list[tuple[str, str, Attack]] = [
         ("Riemannian PGD", f"geodesic {eps}", partial(ga.rpgd, eps=eps)) for eps in (0.25, 0.5, 1.0)
     ]
-    add("SPDNet, EMG hand signs", ga.models.SPDNet((8, 8), classes=4), emg(), riemannian, epochs=20)
+    spdnet, signs = ga.models.SPDNet((8, 8), classes=4), emg()
+    add("SPDNet, EMG hand signs", spdnet, signs, riemannian, epochs=20)
+    x = signs.x_test.to(device)
+    report = ga.evaluate(spdnet, x, signs.y_test, [0.1, 0.25, 0.5, 0.75, 1.0], norm="airm", classes=signs.classes)
     flat: list[tuple[str, str, Attack]] = [
         (attack.__name__.upper(), "L∞ 0.1", partial(attack, eps=0.1)) for attack in (ga.fgsm, ga.agsm, ga.pgd, ga.pagd)
     ]
@@ -46,7 +57,4 @@ def main() -> None:
     add("Poincaré ResNet, digits", network, digits(), flat, epochs=4, optimiser="muon")
     table.caption = f"Back end: {describe(device)}. {time.perf_counter() - started:.1f} s in all, training included."
     console.print(table)
-
-
-if __name__ == "__main__":
-    main()
+    return report

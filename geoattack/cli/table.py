@@ -1,13 +1,15 @@
 """`geoattack table`: the classification tables of the AGSM paper."""
 
+from dataclasses import replace
 from enum import StrEnum
-from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
+
+from geoattack.cli.options import Device, Model, Reading, budgets
 
 
 class Number(StrEnum):
@@ -26,39 +28,45 @@ class Protocol(StrEnum):
 def table(
     number: Annotated[Number, Argument(help="1: shifts. 2: attacks. 6: confidence. 7: L2. 8: adversarial training.")],
     data: Annotated[Path, Option(help="Test images: CIFAR-10, CIFAR-100, Tiny ImageNet or your own.")],
-    model: Annotated[str, Option(help="A model file, or a shipped model's name.")] = "poincare-resnet20-cifar10",
+    model: Model = "poincare-resnet20-cifar10",
     protocol: Annotated[Protocol, Option(help="The field's, or that of the paper's code.")] = Protocol.OURS,
     eps: Annotated[str | None, Option(help="Budgets, such as 2.4/255,8/255. Default: the paper's.")] = None,
     samples: Annotated[int | None, Option(min=2, help="Use only the first so many test images.")] = None,
-    size: Annotated[int, Option(min=1, help="Images are resized to this, as in the paper.")] = 32,
     train_data: Annotated[
         list[Path] | None, Option(help="Table 8's training images. Default: those of --data.")
     ] = None,
     train_samples: Annotated[int | None, Option(min=2, help="Table 8 trains on only the first so many.")] = None,
     epochs: Annotated[int, Option(min=1, help="Of Table 8's further training.")] = 1,
+    device: Device = None,
+    *,
+    reading: Reading,
 ) -> None:
-    """Print one of the AGSM paper's classification tables, with 95% intervals, as Markdown."""
+    """Print one of the AGSM paper's classification tables, with 95% intervals, as Markdown.
+
+    Images are resized to 32 pixels a side, as in the paper, unless --size says otherwise.
+    """
     import torch
 
     import geoattack as ga
+    from geoattack.cli.inputs import load_model, pick_device, read_data
     from geoattack.evaluation.paper import Experiment
 
-    network = ga.models.load(model).to("cuda" if torch.cuda.is_available() else "cpu")
-    read = partial(ga.data.load, n_classes=getattr(network, "classes", None), kind="images", size=size)
-    test = read(data)
+    chosen = [] if eps is None else [budgets(eps)]
+    network, _ = load_model(model, pick_device(device))
+    read = partial(read_data, model=network, kind="images", size=32)
+    test = read([data], reading)
     if test.y is None:
         raise ValueError(f"{data} has no labels")
     experiment = Experiment(network, test.floats(slice(samples)), test.y[:samples], protocol.value)  # type: ignore[arg-type]
-    budgets = [] if eps is None else [[_number(text) for text in eps.split(",")]]
     if number is Number.DEFENCES:
-        more = read(train_data or data, split="train")
+        more = read(train_data or [data], replace(reading, split="train", labels=None))
         if train_data is None and torch.equal(more.x, test.x):
             raise ValueError(f"{data} holds no training images: name them with --train-data")
         labels = None if more.y is None else more.y[:train_samples]
         train = partial(
             ga.train, x=more.x[:train_samples], y=labels, epochs=epochs, batch_size=64, learning_rate=2e-3, augment=True
         )
-        rows = experiment.defences(train, *(budgets[0][-1:] if budgets else []))
+        rows = experiment.defences(train, *(chosen[0][-1:] if chosen else []))
     else:
         tables = {
             "1": experiment.shifts,
@@ -66,7 +74,7 @@ def table(
             "6": experiment.confidence,
             "7": experiment.l2_attacks,
         }
-        rows = tables[number](*budgets)
+        rows = tables[number](*chosen)
 
     scale, digits = (1, 3) if number is Number.CONFIDENCE else (100, 1)
     for index, (heading, figures) in enumerate(rows):
@@ -75,8 +83,3 @@ def table(
             typer.echo("| --- " * (1 + len(figures)) + "|")
         cells = ("{} ({}–{})".format(*(f"{scale * v:.{digits}f}" for v in figure)) for figure in figures.values())
         typer.echo(f"| {heading} | {' | '.join(cells)} |")
-
-
-def _number(text: str) -> float:
-    numerator, _, denominator = text.partition("/")
-    return float(Fraction(numerator) / Fraction(denominator or 1))

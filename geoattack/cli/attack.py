@@ -1,0 +1,70 @@
+"""`geoattack attack`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from geoattack.cli.options import Out, Reading, Steps, Target, given, numbers, refuse_unused
+
+
+def attack(
+    *,
+    target: Target,
+    out: Out = Path("examples"),
+    attack: Annotated[
+        str | None, Option(help="fgsm, pgd, agsm, pagd or rpgd. Default: rpgd in the SPD balls, and pgd elsewhere.")
+    ] = None,
+    steps: Steps = None,
+    step_size: Annotated[str | None, Option(help="Such as 0.1 or 2/255. Default: a share of each budget.")] = None,
+    batch_size: Annotated[int, Option(min=1, help="Samples attacked at once.")] = 128,
+    reading: Reading,
+) -> None:
+    """Run one attack, and save its adversarial examples."""
+    import numpy as np
+
+    from geoattack.cli.case import open_case
+    from geoattack.cli.run import run_in
+    from geoattack.evaluation.examples import find_examples
+    from geoattack.evaluation.jobs import fingerprint
+    from geoattack.evaluation.subject import prepare
+    from geoattack.files import replacing
+
+    case = open_case(target, reading)
+    name = attack or ("rpgd" if case.options["norm"] in ("airm", "frobenius") else "pgd")
+    settings = {"batch_size": batch_size, **stepping(name, steps, step_size)}
+    identity = {"command": "attack", **case.identity, "attack": name, "steps": None, "step_size": None, **settings}
+    data, subject = case.data, prepare(case.model, case.data.x, case.y)
+    with run_in(out, identity, case.response, room=2 * len(case.eps) * data.x.nbytes) as run:
+        run.say(case.heading)
+        for eps in case.eps:
+            with run.bar(f"{name} at {eps:.4g}") as progress:
+                found = find_examples(
+                    subject,
+                    data.x,
+                    name,
+                    eps,
+                    **case.options | settings,
+                    progress=progress,
+                    resume=run.out / "batches" / repr(eps),
+                    identity=fingerprint(identity, eps),
+                    distributed=run.shared,
+                )
+            if not run.leader:
+                continue
+            y = found["clean_predictions"] if data.y is None else data.y.numpy()
+            path = run.out / f"examples-{eps!r}.npz"
+            variables = given(x=found.pop("x_adv"), y=y, classes=data.classes, groups=data.groups, **found)
+            with replacing(path) as temporary:
+                np.savez(temporary, **variables)
+            clean, attacked = ((found[key] == y) != target.targeted for key in ("clean_predictions", "predictions"))
+            measure = "Off the target" if target.targeted else "Accuracy"
+            shares = f"{clean.mean():.1%} clean, {(clean & attacked).mean():.1%} under {name} at {eps:.4g}"
+            run.say(f"{measure}: {shares}. The examples are in {path}")
+
+
+def stepping(attack: str, steps: int | None, step_size: str | None) -> dict[str, Any]:
+    """The attack's arguments from --steps and --step-size."""
+    if attack in ("fgsm", "agsm"):
+        refuse_unused(f"to {attack}, which takes one step of eps", steps=steps, step_size=step_size)
+    return given(steps=steps, step_size=None if step_size is None else numbers("--step-size", step_size, 1)[0])

@@ -1,0 +1,143 @@
+"""A classifier, its data and the ball, checked against each other before any long work starts."""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from geoattack.attacks.balls import Threat
+from geoattack.attacks.inputs import require_choice
+from geoattack.attacks.objectives import require_logits
+from geoattack.attacks.victim import borrow
+from geoattack.cli.inputs import fitted_classes, load_model, pick_device, read_data
+from geoattack.cli.options import Reading, Target, budgets, numbers, refuse_unused
+from geoattack.data import Dataset
+from geoattack.evaluation.jobs import fingerprint
+from geoattack.evaluation.subject import prepare
+from geoattack.kernels.dispatch import describe
+from geoattack.models.converters.spd_learn import is_spdnet
+from geoattack.models.spdnet import Estimator, SPDNet
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Any
+    data: Dataset  # of floats, and cut to --samples
+    eps: list[float]
+    options: dict[str, Any]  # those that `evaluate` and the attacks share
+    identity: dict[str, Any]  # all that the results depend on
+    response: Tensor  # the model's output on the first samples
+    heading: str
+
+    @property
+    def y(self) -> Any:
+        """The labels as the model names them."""
+        names = fitted_classes(self.model)
+        return self.data.y if names is None or self.data.y is None else names[self.data.y.numpy()]
+
+
+def open_case(target: Target, reading: Reading) -> Case:
+    eps, device = budgets(target.eps), pick_device(target.device)
+    model, weights = load_model(target.model, device)
+    if hasattr(model, "encode_text"):
+        raise ValueError(
+            f"{target.model} embeds images and text: use `geoattack retrieval`, or give a module:function that "
+            "returns ga.models.ZeroShot(model, classes)"
+        )
+    data, rows = read_data(target.data, reading, model), slice(target.samples)
+    y, groups = (None if column is None else column[rows] for column in (data.y, data.groups))
+    data = Dataset(data.floats(rows), y, data.classes, groups, data.kind, data.unit)
+    _set_estimator(model, data, target.estimator)
+    threat = choose_threat(model, data, eps, target.norm, target.bounds, target.curvature)
+
+    response = _respond(model, data)
+    count = response.shape[1] - (target.output == "lorentz")  # a point of the hyperboloid has a time coordinate too
+    if data.classes is not None and len(data.classes) != count:  # numbering only those present would shift the labels
+        raise ValueError(
+            f"the model has {count} outputs, but {len(data.classes)} classes are named: list all the model's classes, "
+            "in the order of its outputs, with --classes"
+        )
+    options = {**vars(threat), "targeted": target.targeted, "seed": target.seed, "output": target.output}
+    identity = {
+        "model": fingerprint(weights, target.estimator),
+        "data": fingerprint(data.x, data.y, data.classes, None if groups is None else groups.tolist()),
+        "eps": eps,
+        **options,
+    }
+    heading = [
+        f"Model: {type(model).__name__}. Device: {device}. Back end: {describe(device)}.",
+        f"Data: {describe_data(data)}",
+        f"Ball: {describe_ball(threat)}",
+    ]
+    return Case(model, data, eps, options, identity, response, "\n".join(heading))
+
+
+def choose_threat(
+    model: Any, data: Dataset, eps: list[float], norm: str | None, bounds: str | None = None, c: float = 1
+) -> Threat:
+    network = getattr(model, "module_", model)
+    if norm is None:
+        if data.kind == "images":
+            norm = "linf"
+        elif data.kind == "matrices" or isinstance(network, SPDNet) or is_spdnet(network):
+            norm = "airm"  # an SPDNet sees only the covariance of an epoch
+        elif data.kind == "epochs":
+            raise ValueError(
+                "several balls suit epochs: give --norm airm for a spatial filter (band-power models), "
+                "or --norm linf or --norm l2 for an added waveform (ERP models)"
+            )
+        else:
+            raise ValueError(
+                "several balls suit vectors: give --norm l2 or --norm linf, or for hyperbolic points --norm poincare "
+                "or --norm lorentz with --curvature"
+            )
+    limits: Any = "auto" if data.kind == "images" else None
+    if bounds is not None:
+        limits = None if bounds == "none" else tuple(numbers("--bounds", bounds, 2))
+    threat = Threat.of(data.x, norm, limits, c, data.kind == "epochs")
+    if norm == "linf" and data.kind == "images" and bounds is None and max(eps) > 1:
+        raise ValueError(f"--eps {max(eps):g} exceeds the range of a pixel, [0, 1]: did you mean {max(eps):g}/255?")
+    threat.ball(data.floats(slice(4)))  # its complaint about the data is clearer than the model's
+    return threat
+
+
+def describe_data(data: Dataset) -> str:
+    text = f"{len(data)} {data.kind} of shape {tuple(data.x.shape[1:])}" + (f" in {data.unit}" if data.unit else "")
+    if data.y is None:
+        return f"{text}, without labels, so the model's own predictions stand for them."
+    return f"{text}, of {len(data.y.unique())} classes."
+
+
+def describe_ball(threat: Threat) -> str:
+    meanings = {
+        "linf": "the largest change of one value",
+        "l2": "the Euclidean length of the change",
+        "airm": "the affine-invariant distance" + " that a spatial filter moves an epoch's covariance" * threat.epochs,
+        "frobenius": "the Frobenius norm of the change",
+        "poincare": f"the distance in the Poincaré ball of curvature −{threat.c:g}",
+        "lorentz": f"the distance on the hyperboloid of curvature −{threat.c:g}",
+    }
+    within = "" if threat.bounds is None else ", with values kept in [{:g}, {:g}]".format(*threat.bounds)
+    return f"{threat.norm}. eps is {meanings[str(threat.norm)]}{within}."
+
+
+def _set_estimator(model: Any, data: Dataset, estimator: Any) -> None:
+    if not (isinstance(model, SPDNet) and model.estimator is None and data.kind == "epochs"):
+        refuse_unused("unless an SPDNet of matrices is given epochs", estimator=estimator)
+        return
+    if estimator is None:
+        raise ValueError(
+            "the data holds epochs, but the model file does not say how they become matrices: give --estimator "
+            "covariance (SPD Learn's default), sample_covariance (divided by T − 1) or second_moment (not centred)"
+        )
+    require_choice("--estimator", estimator, get_args(Estimator))
+    model.estimator = estimator
+
+
+def _respond(model: Any, data: Dataset) -> Tensor:
+    x = data.x[:4]
+    with borrow(prepare(model, x, None).surrogate, x, 0) as victim, torch.no_grad():
+        response = victim(victim.x)
+    require_logits(response)
+    return response

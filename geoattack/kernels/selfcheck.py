@@ -1,0 +1,151 @@
+"""Runs every kernel of a back end, and measures it against plain torch in float64 on the CPU."""
+
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from geoattack.kernels.dispatch import BACKENDS, backend, select
+from geoattack.kernels.native_ops import library
+from geoattack.kernels.rows import formulas
+from geoattack.kernels.rows.call import call
+from geoattack.kernels.rows.formula import Formula, formulas_in
+from geoattack.kernels.rows.layout import length
+
+TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10}  # of a result's largest entry
+_BATCH, _ORDERS, _WIDTHS = 19, (8, 22), (7, 67)  # none fills a whole number of SIMD vectors or Triton blocks
+
+Move = Callable[[Tensor], Tensor]  # to the device and dtype under test
+Kernel = Callable[[Move], Sequence[Tensor]]
+
+
+class Check(NamedTuple):
+    family: str
+    kernel: str
+    dtype: torch.dtype
+    error: float  # NaN if the kernel raised
+    failure: str | None
+
+
+def instruction_sets() -> list[str]:
+    """Those of the C++ kernels that can run here. Empty if they are not built."""
+    return library.runnable()
+
+
+def devices() -> list[torch.device]:
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
+
+
+def obstacles(device: torch.device) -> dict[str, str | None]:
+    """For each back end, why it cannot run on the device, or None if it can."""
+    found: dict[str, str | None] = dict.fromkeys(name for name in BACKENDS if name != "auto")
+    for name in found:
+        try:
+            with backend(name):
+                select("flat", torch.empty(0, device=device))
+        except RuntimeError as error:
+            found[name] = str(error)
+    return found
+
+
+def run_checks(name: str, device: torch.device) -> Iterator[Check]:
+    for family, title, kernel in _kernels():
+        with backend("torch"):
+            expected = kernel(torch.Tensor.double)
+        for dtype, tolerance in TOLERANCES.items():
+            try:
+                with backend(name):
+                    actual = kernel(partial(torch.Tensor.to, device=device, dtype=dtype))
+                error = float(torch.stack([_error(*pair) for pair in zip(actual, expected, strict=True)]).max())
+                failure = None if error <= tolerance else f"the error is {error:.1e}, and {tolerance:.0e} is allowed"
+            except Exception as raised:  # a compiler or driver may raise anything, and the report must go on
+                error, failure = torch.nan, f"{type(raised).__name__}: {raised}"
+            yield Check(family, title, dtype, error, failure)
+
+
+def _error(actual: Tensor, expected: Tensor) -> Tensor:
+    return (actual.detach().cpu().double() - expected.detach()).abs().max() / expected.detach().abs().max().clamp(min=1)
+
+
+def _kernels() -> Iterator[tuple[str, str, Kernel]]:
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> Tensor:
+        """Uniform in ±½, and in float32, so that both dtypes and the reference get the same numbers."""
+        return torch.rand(shape, generator=generator, dtype=torch.float32) - 0.5
+
+    for order in _ORDERS:
+        yield from (("spd", f"{name}, order {order}", kernel) for name, kernel in _spd(draw, order).items())
+    for width in _WIDTHS:
+        yield from (("flat", f"{name}, width {width}", kernel) for name, kernel in _flat(draw, width).items())
+        for module in pkgutil.iter_modules(formulas.__path__):
+            for formula in formulas_in(f"{formulas.__name__}.{module.name}"):
+                yield "rows", f"{formula.name}, width {width}", _rows(formula, draw, width)
+
+
+def _primitive(family: str, name: str, *arguments: Any, read: Callable[..., Sequence[Tensor]] | None = None) -> Kernel:
+    """Float64 arguments stay so, as the primitives' contracts ask. `read` makes results comparable."""
+
+    def kernel(move: Move) -> Sequence[Tensor]:
+        lead = move(arguments[0])
+        moved = [
+            (x.to(lead.device) if x.dtype == torch.float64 else move(x)) if isinstance(x, Tensor) else x
+            for x in arguments
+        ]
+        results = getattr(select(family, lead, lead.shape[-1]), name)(*moved)
+        results = results if isinstance(results, tuple) else (results,)
+        return results if read is None else read(*(result.cpu().double() for result in results))
+
+    return kernel
+
+
+def _spd(draw: Callable[..., Tensor], n: int) -> dict[str, Kernel]:
+    factor, gradient = torch.eye(n) + draw(_BATCH, n, n) / n**0.5, draw(_BATCH, n, n)
+    x, root = factor.mT @ factor, torch.eye(n) + draw(_BATCH, n, n) / n
+    values, vectors = torch.linalg.eigh(x.double())
+    radius, vectors = 0.7 + draw(_BATCH), vectors.float()
+    spd = partial(_primitive, "spd")
+    # Eigenvectors and roots are not unique, so what they define is compared.
+    return {
+        "eigh": spd("eigh", x, read=lambda w, u: (w, (u * w[:, None]) @ u.mT, u.mT @ u)),
+        "eigvalsh": spd("eigvalsh", x),
+        "compose": spd("compose", vectors, values.log()),
+        "compose_backward": spd("compose_backward", vectors, values, values.log(), 1 / values, gradient),
+        "congruence": spd("congruence", x, draw(n, n - 3)),
+        "project": spd("project", x, radius, read=lambda q: (q.mT @ q,)),
+        "rpgd_step": spd("rpgd_step", root, factor, gradient, radius / 5, radius, read=lambda q, y: (q.mT @ q, y)),
+    }
+
+
+def _flat(draw: Callable[..., Tensor], width: int) -> dict[str, Kernel]:
+    center, gradient, size = 0.5 + draw(_BATCH, width), draw(_BATCH, width), 0.1 + draw(_BATCH) / 10
+    x = center + draw(_BATCH, width) / 10
+    return {
+        "linf_step": _primitive("flat", "linf_step", x, gradient, size, center - 0.1, center + 0.1),
+        "l2_step": _primitive("flat", "l2_step", x, gradient, size, center, 2 * size, 0.0, 1.0),
+    }
+
+
+def _rows(formula: Formula, draw: Callable[..., Tensor], width: int) -> Kernel:
+    """Values and gradients, on rows well inside the unit ball and positive scalars."""
+    operands = [
+        0.75 + draw(_BATCH, 1) / 2 if kind == "scalar" else draw(_BATCH, length(kind, width)) / width**0.5
+        for kind in formula.input_kinds
+    ]
+    cotangents = [draw(_BATCH, length(kind, width)) for kind in formula.output_kinds]
+
+    @torch.enable_grad()
+    def kernel(move: Move) -> Sequence[Tensor]:
+        results: list[Tensor] = []
+        for frozen in {(), formula.parameters}:  # a backward pass that leaves out the parameters is a kernel of its own
+            inputs = [move(x).detach().requires_grad_(i not in frozen) for i, x in enumerate(operands)]
+            outputs = call(formula, *inputs)
+            loss = torch.stack([(y * move(g)).sum() for y, g in zip(outputs, cotangents, strict=True)]).sum()
+            wanted = [x for x in inputs if x.requires_grad]
+            results += [*outputs, *torch.autograd.grad(loss, wanted, materialize_grads=True)]
+        return results
+
+    return kernel

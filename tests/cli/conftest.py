@@ -1,0 +1,69 @@
+import sys
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import geoattack as ga
+from geoattack.cli.app import app
+from geoattack.evaluation.pages import Illustrated
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """Every test runs in an empty folder, and the modules that it writes there are forgotten afterwards."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield tmp_path
+    sys.modules.pop("mine", None)
+
+
+@pytest.fixture(autouse=True)
+def _blank_pages(monkeypatch):
+    """Drawing takes seconds for each report. The tests of the demo and of torchrun draw theirs."""
+    monkeypatch.setattr(Illustrated, "to_html", lambda _: "")
+    monkeypatch.setattr(Illustrated, "save_figures", lambda *_: [])
+
+
+@pytest.fixture
+def run():
+    def run(line):
+        result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    return run
+
+
+@pytest.fixture
+def refuse():
+    """The one line that a failing command writes to stderr."""
+
+    def refuse(line):
+        result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+        assert result.exit_code == 1, result.output
+        (message,) = result.stderr.splitlines()
+        assert message.startswith("Error: ") and "TRACEBACK" not in message
+        return message
+
+    return refuse
+
+
+@pytest.fixture(scope="session")
+def trained():
+    torch.manual_seed(0)
+    data, model = ga.data.emg(), ga.models.SPDNet((8, 8), 4)
+    ga.train(model, data.x_train[::4], data.y_train[::4], epochs=10, learning_rate=0.05)
+    rows = torch.linspace(0, len(data.x_test) - 1, 24).long()
+    return model, data.x_test[rows], data.y_test[rows]
+
+
+@pytest.fixture
+def emg(trained):
+    """The model and samples of `trained`, also as net.safetensors and trials.npz."""
+    model, x, y = trained
+    ga.models.save(model, "net.safetensors")
+    np.savez("trials.npz", x=x, y=y)
+    return trained

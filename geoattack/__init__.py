@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from geoattack.attacks.named import spd_rpgd_attack as spd_rpgd_attack
     from geoattack.attacks.nearest import min_distance as min_distance
     from geoattack.evaluation.certificates import certify as certify
-    from geoattack.evaluation.pages.traces import plot_traces as plot_traces
+    from geoattack.evaluation.pages.traces import plot_recording as plot_recording
     from geoattack.evaluation.report import Report as Report
     from geoattack.evaluation.verdict import evaluate as evaluate
     from geoattack.attacks.retrieval import retrieval_objective as retrieval_objective
@@ -41,7 +41,7 @@ _MEMBERS = {
     "certify": "evaluation.certificates",
     "evaluate": "evaluation.verdict",
     "Report": "evaluation.report",
-    "plot_traces": "evaluation.pages.traces",
+    "plot_recording": "evaluation.pages.traces",
     "train": "training",
     "backend": "kernels.dispatch",
 }

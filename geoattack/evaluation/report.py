@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+from collections import Counter
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -89,13 +90,14 @@ class Report(Illustrated):
 
     @property
     def per_class(self) -> dict[str, dict[str, Any]]:
-        """The sample count, accuracies and intervals of each class that occurs."""
-        return {self.classes[label]: self._figures(self.labels == label) for label in np.unique(self.labels)}
+        """The sample count, accuracies and intervals of each class that occurs. A shared name gets its index."""
+        uses = Counter(self.classes)
+        names = [name if uses[name] == 1 else f"{name} ({label})" for label, name in enumerate(self.classes)]
+        return {names[label]: self._figures(rows) for label, rows in sorted(_rows_of(self.labels).items())}
 
     @property
     def per_group(self) -> dict[str, dict[str, Any]]:
-        groups = self.arrays.get("groups", np.array([]))
-        return {group: self._figures(groups == group) for group in dict.fromkeys(groups.tolist())}
+        return {group: self._figures(rows) for group, rows in _rows_of(self.arrays.get("groups", np.array([]))).items()}
 
     @property
     def balanced(self) -> dict[str, Any]:
@@ -199,3 +201,11 @@ class Report(Illustrated):
                 "certified_accuracy": certified and list(map(interval, certified)),
             },
         }
+
+
+def _rows_of(values: np.ndarray) -> dict[Any, list[int]]:
+    """The rows that hold each value, in the order of first appearance."""
+    rows: dict[Any, list[int]] = {}
+    for row, value in enumerate(values.tolist()):
+        rows.setdefault(value, []).append(row)
+    return rows

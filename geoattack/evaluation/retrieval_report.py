@@ -68,16 +68,16 @@ class RetrievalReport(Illustrated):
         return found[0]
 
     def save(self, path: str | os.PathLike[str], page: bool = True) -> None:
-        """Write JSON and, with `page`, an .html file of the same name. Each is the old file or the whole new one."""
+        """Write a .json file, or report.json in a folder, and with `page` an .html file beside it. Both are atomic."""
         contents = {"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}
         strict = json.loads(json.dumps(contents), parse_constant=lambda _: None)  # JSON has no NaN
-        path = Path(path)
-        self._write(path, json.dumps(strict, indent=1), path.with_name(f"{path.name.removesuffix('.json')}.html"), page)
+        path = _json_path(path)
+        self._write(path, json.dumps(strict, indent=1), path.with_suffix(".html"), page)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "RetrievalReport":
         try:
-            contents = json.loads(Path(path).read_bytes())
+            contents = json.loads(_json_path(path).read_bytes())
             if contents.pop("format") != FORMAT:
                 raise ValueError("it is not a retrieval report")
             if (version := contents.pop("version")) != FORMAT_VERSION:
@@ -139,6 +139,10 @@ def thumbnail(path: Path) -> str:
     picture.thumbnail((256, 256))
     picture.save(buffer, "JPEG", quality=85)
     return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _json_path(path: str | os.PathLike[str]) -> Path:
+    return Path(path) if Path(path).suffix.lower() == ".json" else Path(path) / "report.json"
 
 
 def _read_row(name: str, eps: float, recall: Any, robust: Any, movement: Any, top_captions: Any) -> Row:

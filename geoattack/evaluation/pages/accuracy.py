@@ -1,6 +1,7 @@
 """Figures of a classifier's accuracy: against the budget, by attack, and by class."""
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 from matplotlib import ticker
@@ -38,12 +39,12 @@ def curve(reading: Reading) -> Figure:
             axes.axhline(commonest, color=GREY, ls=(0, (6, 3)), lw=0.8, label="always the largest class")
     reach, apart = eps[-1] or report.class_distance or 1.0, report.class_distance
     if apart:
-        label = f"distance within a class, {size(apart, reading.levels, 3)}"
+        label = f"distance within a class: {size(apart, reading.levels, 3)}"
         if apart <= 1.5 * reach:
             reach = max(reach, apart)
             axes.axvline(apart, color=INK, ls="-.", lw=0.9, label=label)
         else:
-            axes.plot(1, 0.5, ">", color=INK, ms=5, transform=axes.transAxes, clip_on=False, label=label)
+            axes.set_title(f"{label} →", loc="right", size=9, color=GREY, pad=2)
     budget_axes(axes, report.eps, reach, reading.levels)
     axes.set(xlabel=f"Budget ε ({plain(norm_name(report.norm), 30)} distance)", ylabel=reading.measure)
     others = [handle for handle in axes.get_legend_handles_labels()[0] if handle is not attacked]
@@ -96,8 +97,13 @@ def confusion(reading: Reading, attacked: bool) -> Figure:
     else:
         figure.colorbar(axes.images[0], shrink=0.6, format=ticker.PercentFormatter(1))
     options = {**literal(names, 16), "size": 9 if count <= 12 else 7}
-    slanted = {"rotation": 45 if count <= 12 else 90, "ha": "right", "va": "center", "rotation_mode": "anchor"}
-    axes.set_xticks(range(count), **options, **(slanted if count * max(map(len, names)) > 30 else {}))
+    slanted: dict[str, Any] = {
+        "rotation": 45 if count <= 12 else 90,
+        "ha": "right",
+        "va": "center",
+        "rotation_mode": "anchor",
+    }
+    axes.set_xticks(range(count), **options, **(slanted if count * max(map(len, names)) > 36 else {}))
     axes.set_yticks(range(count), **options)
     axes.tick_params(length=0, pad=5)
     axes.spines[:].set_visible(False)

@@ -13,7 +13,7 @@ from geoattack.evaluation.pages.reading import Reading
 from geoattack.evaluation.pages.wording import norm_name, percent, plain, size, span
 from geoattack.evaluation.report import Report
 
-_ROWS, _BUDGETS, _SHIFTS = 100, 6, 1000  # the most in a table of classes or groups, and in the figure of shifts
+_ROWS, _BUDGETS, _SHIFTS = 100, 8, 1000  # the most in a table of classes or groups, and in the figure of shifts
 
 
 def page_of(report: Report) -> Page:
@@ -61,14 +61,14 @@ def _verdict(reading: Reading) -> str:
 
 def _headlines(reading: Reading) -> Iterator[tuple[str, Cell]]:
     def tile(share: float, interval: list[float]) -> Cell:
-        return Cell(percent(share), f"95% interval {span(interval)}")
+        return Cell(percent(share), f"95% CI {span(interval)}")
 
     focus, intervals, budget = reading.focus, reading.intervals, reading.budget(reading.focus)
     yield "Clean", tile(reading.clean, intervals["clean_accuracy"])
     yield f"Attacked, {budget}", tile(reading.robust[focus], intervals["robust_accuracy"][focus])
     if reading.certified is not None:
         yield f"Certified, {budget}", tile(reading.certified[focus], intervals["certified_accuracy"][focus])
-    yield f"Random noise, {budget}", Cell(percent(reading.report.random_accuracy[focus]), "one draw for each sample")
+    yield f"Random noise, {budget}", Cell(percent(reading.report.random_accuracy[focus]), "one draw a sample")
 
 
 def _cell(share: float, interval: list[float]) -> Cell:
@@ -117,7 +117,7 @@ def _confusion(reading: Reading) -> Section:
     text = "Colour shows the share of each row."
     text += " Rows are targets, so the diagonal is the attacker's success." * reading.targeted
     if len(reading.report.classes) > accuracy.MOST_CLASSES:
-        text += " The classes of the commonest mistakes under attack are shown, and the rest are pooled."
+        text += " The classes of the commonest mistakes under attack are shown, and the rest count as one."
     plots = [
         Plot(f"confusion_{name}", f"The {name} confusion matrix", partial(accuracy.confusion, reading, attacked))
         for name, attacked in (("clean", False), ("attacked", True))
@@ -129,7 +129,7 @@ def _breakdown(reading: Reading, part: str, figures: dict[str, dict[str, Any]]) 
     columns, names, focus = reading.columns, list(figures), reading.focus
     text = f"{reading.measure}, clean and under attack, with 95% intervals."
     if len(columns) > _BUDGETS:
-        spread = np.linspace(0, len(columns) - 1, _BUDGETS - 1).round()
+        spread = np.linspace(0, len(columns) - 1, _BUDGETS // 2).round()
         columns = [i for place, i in enumerate(columns) if i == focus or place in spread]
     if len(names) > accuracy.MOST_CLASSES:
         names = sorted(names, key=lambda name: figures[name]["robust_accuracy"][focus])[:_ROWS]
@@ -146,7 +146,7 @@ def _breakdown(reading: Reading, part: str, figures: dict[str, dict[str, Any]]) 
     clean = np.mean([each["clean_accuracy"] for each in figures.values()])
     robust = np.mean([each["robust_accuracy"] for each in figures.values()], axis=0)[columns]
     mean = [
-        Cell(f"Mean of all {len(figures):,}", "unweighted"),
+        Cell("Mean", f"of all {len(figures):,}"),
         Cell(""),
         *(Cell(percent(s)) for s in (clean, *robust)),
     ]

@@ -93,7 +93,7 @@ class Page:
 def png(pixels: np.ndarray) -> str:
     """A data URI of RGB values (height, width, 3) in [0, 1]."""
     buffer = io.BytesIO()
-    imsave(buffer, pixels, format="png", metadata={"Software": None})
+    imsave(buffer, pixels, format="png")
     return _uri("png", buffer)
 
 

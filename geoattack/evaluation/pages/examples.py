@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from geoattack.evaluation.pages.canvas import INK, RED, canvas
+from geoattack.evaluation.pages.canvas import FAINT, INK, RED, canvas
 from geoattack.evaluation.pages.document import Card, Plot, Section, png
 from geoattack.evaluation.pages.reading import Reading
-from geoattack.evaluation.pages.traces import plot_traces
+from geoattack.evaluation.pages.traces import plot_recording
 from geoattack.evaluation.pages.wording import plain, size
 
 _SIDE, _LENGTH = 256, 2000  # the most pixels a side, and points of a line, that are shown
@@ -92,14 +92,14 @@ def _grid(examples: Sequence[Example], panels: Sequence[Panels]) -> Figure:
         for (label, pixels), axes in zip(row, column, strict=True):
             axes.imshow(pixels, interpolation="none")
             axes.set_xlabel(label, size=8)
-            axes.spines[:].set_visible(False)
+            axes.spines[:].set(visible=True, color=FAINT)
     return figure
 
 
 def _traces(example: Example) -> Figure:
     clean, attacked = (x.reshape(-1, x.shape[-1])[:, :_LENGTH] for x in (example.clean, example.attacked))
     names = [", ".join(map(str, index)) for index in np.ndindex(example.clean.shape[:-1])]  # a band, then a channel
-    return plot_traces(clean, attacked, names, title=f"{example.title(26)}\n{example.detail}")
+    return plot_recording(clean, attacked, names, title=f"{example.title(26)}\n{example.detail}")
 
 
 def _coordinates(example: Example) -> Figure:

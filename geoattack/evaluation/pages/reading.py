@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from geoattack.evaluation.pages.wording import in_levels, size
+from geoattack.evaluation.pages.wording import budget, in_levels
 from geoattack.evaluation.report import Report
 
 
@@ -20,7 +20,7 @@ class Reading:
         self.measure = "Share kept from the target" if self.targeted else "Accuracy"
 
     def budget(self, column: int) -> str:
-        return f"ε = {size(self.report.eps[column], self.levels)}"
+        return budget(self.report.eps[column], self.levels)
 
     @cached_property
     def fooled(self) -> np.ndarray:

@@ -15,17 +15,17 @@ from PIL import Image
 from geoattack.evaluation import paper
 from geoattack.evaluation.pages.canvas import BLUE, GREEN, INK, ORANGE, PURPLE, RED, budget_axes, canvas, whiskers
 from geoattack.evaluation.pages.document import Card, Cell, Page, Plot, Section, Table
-from geoattack.evaluation.pages.wording import in_levels, norm_name, percent, plain, size, span
+from geoattack.evaluation.pages.wording import budget, in_levels, norm_name, percent, plain, span
 from geoattack.evaluation.retrieval_report import RetrievalReport, Row
 
 
 class Layout:
-    """Headlines and figures are for the largest cut-off, and the largest budget where there is room for only one."""
+    """Headlines and figures are for the smallest cut-off, and the largest budget where there is room for only one."""
 
     def __init__(self, report: RetrievalReport) -> None:
         self.report, self.clean = report, report.row("clean")
         self.budgets = sorted({row.eps for row in report.rows[1:]}) or [0.0]
-        self.levels, self.k = in_levels(self.budgets, report.settings["norm"]), max(self.clean.recall["text_to_image"])
+        self.levels, self.k = in_levels(self.budgets, report.settings["norm"]), min(self.clean.recall["text_to_image"])
         self.strongest = [row for row in report.rows if row.movement and row.eps == self.budgets[-1]]
 
     def page(self) -> Page:
@@ -42,7 +42,7 @@ class Layout:
         )
 
     def _budget(self, eps: float) -> str:
-        return f"ε = {size(eps, self.levels)}"
+        return budget(eps, self.levels)
 
     def _name(self, row: Row) -> str:
         return row.name.upper() if row.movement else row.name
@@ -63,8 +63,8 @@ class Layout:
         for direction in self.clean.robust:
             for state, row in (("clean", self.clean), ("attacked", self.report.rows[-1])):
                 value, *interval = row.robust[direction][self.k]
-                label = f"{_words(direction)} R@{self.k}, {state}"
-                yield label, Cell(percent(value), f"95% interval {span(interval)}")
+                label = f"{_words(direction)}, {state}"
+                yield label, Cell(percent(value), f"R@{self.k}, 95% CI {span(interval)}")
 
     def _recalls(self) -> Iterator[Section]:
         text = (

@@ -28,7 +28,7 @@ class Shifts(NamedTuple):
         return cls(length[:, 0], radial[:, 0], np.linalg.norm(shift - radial * outward, axis=1))
 
 
-def disk(shifts: Shifts, most: int = 24) -> Figure:
+def disk(shifts: Shifts, most: int = 12) -> Figure:
     """Each sample gets a direction of its own. The curvature is chosen to keep all of them off the rim."""
     length, radial, angular = (values[:: -(-len(values) // most)] for values in shifts)
     end = length + radial + 1j * angular

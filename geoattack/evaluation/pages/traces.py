@@ -10,7 +10,7 @@ from geoattack.evaluation.pages.canvas import INK, RED, canvas, literal, styled
 from geoattack.evaluation.pages.wording import plain
 
 
-def plot_traces(
+def plot_recording(
     clean: Any,
     attacked: Any,
     channels: Sequence[str] | None = None,

@@ -35,6 +35,10 @@ def size(value: float, levels: bool, digits: int = 4) -> str:
     return f"{255 * value:.{digits}g}/255" if levels and value else f"{value:.{digits}g}"
 
 
+def budget(eps: float, levels: bool) -> str:
+    return f"ε\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}{size(eps, levels)}"
+
+
 def norm_name(norm: str) -> str:
     names = {"linf": "L∞", "l2": "L2", "airm": "affine-invariant", "frobenius": "Frobenius"}
     return {**names, "poincare": "Poincaré", "lorentz": "Lorentz"}.get(norm, plain(norm))

@@ -1,7 +1,6 @@
 """Splits an evaluation into batches that fit, and joins their results."""
 
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 
@@ -17,6 +16,7 @@ from geoattack.attacks.readouts import tangent_readout
 from geoattack.attacks.victim import DetachedError, borrow
 from geoattack.evaluation.batch import Task, evaluate_batch
 from geoattack.evaluation.jobs import Arrays, Folder, fingerprint, gather, run_jobs
+from geoattack.progress import Callback
 
 _CPU_GRAPH_BYTES, _CPU_STATE_BYTES = 512 << 20, 96 << 20  # more would only miss the caches
 _DEVICE_SHARE = 0.3
@@ -30,7 +30,7 @@ def run_batches(
     y: Tensor | None,
     seed: int,
     size: int | None,
-    progress: Callable[[int, int], object] | None,
+    progress: Callback,
     folder: Folder | None,
     shared: bool,
 ) -> tuple[Arrays, dict[str, int], list[int]]:
@@ -81,8 +81,7 @@ def run_batches(
             if name not in arrays:
                 arrays[name] = np.empty((len(x), *values.shape[1:]), object if name == "found_by" else values.dtype)
             arrays[name][edges[number] : edges[number + 1]] = values
-        if progress is not None:
-            progress(edges[number + 1], len(x))
+        progress(edges[number + 1], len(x))
     arrays["found_by"] = arrays["found_by"].astype(str)
     return arrays, counts, sizes
 

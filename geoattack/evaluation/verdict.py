@@ -4,7 +4,7 @@ import platform
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from geoattack.evaluation.report import Report
 from geoattack.evaluation.subject import prepare
 from geoattack.evaluation.suite import NamedAttack
 from geoattack.kernels.dispatch import describe
+from geoattack.progress import progress_bar
 
 
 def evaluate(
@@ -59,7 +60,8 @@ def evaluate(
         groups: a subject, session or other group for each sample, for figures by group.
         classes: a name for each class.
         batch_size: by default, one that fits. It is halved if the device runs out of memory.
-        progress: called after each batch with the number of samples done and their total.
+        progress: called after each batch with the number of samples done and their total. By default, a long run
+            shows a bar on a terminal or in a notebook.
         resume: a folder that keeps finished batches, so that the same call goes on from there after an interruption
             and gives the result of an unbroken one. Batches of other inputs or settings are refused.
         distributed: share the batches among the processes of torch.distributed, which must all make this call.
@@ -90,7 +92,8 @@ def evaluate(
         prover=prover,
         attacks=_named(attacks, options),
     )
-    arrays, counts, batch_sizes = run_batches(task, x, labels, seed, batch_size, progress, resume, distributed)
+    with progress_bar("Evaluating") if progress is None else nullcontext(progress) as advance:
+        arrays, counts, batch_sizes = run_batches(task, x, labels, seed, batch_size, advance, resume, distributed)
 
     class_count = arrays["clean_logits"].shape[1]
     if classes is not None and len(classes) != class_count:
@@ -110,6 +113,7 @@ def evaluate(
         settings={
             "bounds": threat.bounds and [float(bound) if np.isfinite(bound) else None for bound in threat.bounds],
             "epochs": threat.epochs,
+            "labelled": y is not None,
             "kind": _kind(threat, x),
             "hyperbolic": task.hyperbolic,
             "targeted": bool(targeted),

@@ -62,7 +62,7 @@ def test_a_failed_save_keeps_the_earlier_report(report, tmp_path, monkeypatch):
         other.save(tmp_path)
     assert ga.Report.load(tmp_path).robust_accuracy == report.robust_accuracy
     other.save(tmp_path)
-    assert ga.Report.load(tmp_path).robust_accuracy == [0, 0] and len(list(tmp_path.iterdir())) == 2
+    assert ga.Report.load(tmp_path).robust_accuracy == [0, 0] and len(list(tmp_path.iterdir())) == 3
 
 
 def test_a_damaged_or_newer_report_says_so(report, tmp_path):

@@ -49,6 +49,8 @@ def _verdict(reading: Reading) -> str:
     focus, last = reading.focus, reading.columns[-1]
     does = "avoids the attacker's target on" if reading.targeted else "is right on"
     start = f"The model {does} {percent(reading.clean)} of the clean samples"
+    if not reading.report.settings.get("labelled", True):
+        start = f"No labels were given, so the model's clean predictions count as right. {start}"
     if not reading.report.eps[last]:
         return f"{start}; with ε = 0 as the only budget, this says nothing about its robustness."
     text = f"{start}, and on at most {percent(reading.robust[focus])} under attack at {reading.budget(focus)}"

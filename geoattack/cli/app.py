@@ -24,7 +24,6 @@ def demo(out: Annotated[Path, typer.Option(help="The folder for the report.")] =
 
 app = typer.Typer(
     help="How robust is your model on a curved space?",
-    no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,  # Rich's help would double the time to answer
     pretty_exceptions_enable=False,
@@ -32,3 +31,13 @@ app = typer.Typer(
 )
 for command in (evaluate, attack, retrieval, train, table, demo, selfcheck):
     app.command()(plainly(with_groups(command)))
+
+
+# Typer's own --help, when absent, is validated by pydantic, whose import would double the time of a subcommand's help.
+@app.callback(invoke_without_command=True, add_help_option=False)
+def _help(
+    context: typer.Context, wanted: Annotated[bool, typer.Option("-h", "--help", help="Show this message.")] = False
+) -> None:
+    if wanted or context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+        raise typer.Exit

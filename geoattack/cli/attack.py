@@ -31,6 +31,8 @@ def attack(
     from geoattack.files import replacing
 
     case = open_case(target, reading)
+    if len({f"{eps:g}" for eps in case.eps}) < len(case.eps):
+        raise ValueError("the budgets of --eps name the files, so they must differ within six digits")
     name = attack or ("rpgd" if case.options["norm"] in ("airm", "frobenius") else "pgd")
     settings = {"batch_size": batch_size, **stepping(name, steps, step_size)}
     identity = {"command": "attack", **case.identity, "attack": name, "steps": None, "step_size": None, **settings}
@@ -46,14 +48,14 @@ def attack(
                     eps,
                     **case.options | settings,
                     progress=progress,
-                    resume=run.out / "batches" / repr(eps),
+                    resume=run.out / "batches" / f"{eps:g}",
                     identity=fingerprint(identity, eps),
                     distributed=run.shared,
                 )
             if not run.leader:
                 continue
             y = found["clean_predictions"] if data.y is None else data.y.numpy()
-            path = run.out / f"examples-{eps!r}.npz"
+            path = run.out / f"examples-{eps:g}.npz"
             variables = given(x=found.pop("x_adv"), y=y, classes=data.classes, groups=data.groups, **found)
             with replacing(path) as temporary:
                 np.savez(temporary, **variables)

@@ -46,7 +46,7 @@ def open_case(target: Target, reading: Reading) -> Case:
             "returns ga.models.ZeroShot(model, classes)"
         )
     data, rows = read_data(target.data, reading, model), slice(target.samples)
-    y, groups = (None if column is None else column[rows] for column in (data.y, data.groups))
+    y, groups = None if data.y is None else data.y[rows], None if data.groups is None else data.groups[rows]
     data = Dataset(data.floats(rows), y, data.classes, groups, data.kind, data.unit)
     _set_estimator(model, data, target.estimator)
     threat = choose_threat(model, data, eps, target.norm, target.bounds, target.curvature)

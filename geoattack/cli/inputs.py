@@ -81,9 +81,11 @@ def read_data(paths: Sequence[Path], reading: Reading, model: Any = None, **defa
 
 
 def _told_by(model: Any) -> dict[str, Any]:
-    network, told = getattr(model, "module_", model), {}
+    network, told = getattr(model, "module_", model), dict[str, Any]()
     if isinstance(network, ResNet):
-        told = {"n_classes": network.classes, "n_channels": network.channels, "kind": "images"}
+        told = {"n_classes": network.classes, "n_channels": network.channels}
+        if network.channels == 1:  # grey images are often stored with no axis of colours, like epochs
+            told["kind"] = "images"
     elif isinstance(network, ga.models.SPDNet):
         told = {"n_classes": network.classes, "n_channels": network.orders[0]}
     elif isinstance(network, ga.models.ZeroShot):

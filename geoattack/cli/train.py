@@ -53,7 +53,7 @@ def train(
     device: options.Device = None,
     reading: Reading,
 ) -> None:
-    """Train a Poincaré ResNet on images, or an SPDNet on matrices or epochs."""
+    """Train a Poincaré ResNet or an SPDNet, as the data suits."""
     import torch
 
     import geoattack as ga

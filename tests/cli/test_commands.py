@@ -24,7 +24,7 @@ import sys
 from geoattack.cli.app import app
 for name in [None, *(each.callback.__name__ for each in app.registered_commands)]:
     app([name, "--help"] if name else ["--help"], standalone_mode=False)
-assert not {"torch", "numpy", "rich"} & set(sys.modules)
+assert not {"torch", "numpy", "rich", "pydantic"} & set(sys.modules)
 """
     output = subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True, text=True).stdout
     assert output.count("--first-label") == 4  # evaluate, attack, train and table
@@ -67,7 +67,7 @@ def test_a_function_may_return_a_fitted_pipeline(run, emg):
     assert report.clean_accuracy == pipeline.score(x.double()[y < 2].numpy(), names[y < 2]) > 0.5
     assert report.classes == sorted(set(names))
     run("attack --model mine.py:fit --data some.npz --eps 1 --steps 3")
-    with np.load("examples/examples-1.0.npz") as saved:
+    with np.load("examples/examples-1.npz") as saved:
         assert (saved["classes"][saved["predictions"]] == pipeline.predict(saved["x"])).all()
         assert (saved["predictions"] != saved["clean_predictions"]).any()
 
@@ -87,10 +87,10 @@ def test_attack_saves_examples_that_can_be_read_back(run, emg):
     model, x, y = emg
     run(f"attack {FILES} --eps 0.25,1 --steps 5 --batch-size 10")
     for eps in (0.25, 1.0):
-        saved = ga.data.load(f"examples/examples-{eps}.npz", n_classes=4)
+        saved = ga.data.load(f"examples/examples-{eps:g}.npz", n_classes=4)
         torch.testing.assert_close(saved.x, ga.rpgd(model, x, y, eps, steps=5))
         assert torch.equal(saved.y, y) and 0.5 * eps < airm_distance(x, saved.x).max() <= eps
-        with np.load(f"examples/examples-{eps}.npz") as file:
+        with np.load(f"examples/examples-{eps:g}.npz") as file:
             assert file["predictions"].tolist() == model(saved.x).argmax(1).tolist()
 
 
@@ -124,7 +124,7 @@ def test_a_resnet_is_trained_resumed_and_attacked(run, refuse, monkeypatch):
     assert "did you mean 8/255" in refuse(f"{line} 8")
     assert "Ball: linf" in run(f"{line} 8/255")
     expected = ga.agsm(model, x.permute(0, 3, 1, 2) / 255, y)
-    torch.testing.assert_close(ga.data.load(f"examples/examples-{8 / 255}.npz").x, expected)
+    torch.testing.assert_close(ga.data.load("examples/examples-0.0313725.npz").x, expected)
 
 
 def test_retrieval(run, refuse, folder):

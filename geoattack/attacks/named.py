@@ -1,9 +1,9 @@
 """The published attacks.
 
-Each takes a model (any callable that returns logits, or a fitted skorch classifier), a batch `x`, and labels `y`, and
-returns the adversarial batch as a tensor with x's shape, dtype and device. `y` may also be None, for the model's own
-predictions, or an `Objective`, such as that of retrieval. `eps` and `step_size` are one number, or one for each sample.
-All share the keyword options of `Options`.
+Each takes a model (any callable that returns logits or probabilities, or a fitted skorch classifier), a batch `x`, and
+labels `y`, and returns the adversarial batch as a tensor with x's shape, dtype and device. `y` may also be None, for
+the model's own predictions, or an `Objective`, such as that of retrieval. `eps` and `step_size` are one number, or one
+for each sample. All share the keyword options of `Options`.
 """
 
 from collections.abc import Callable
@@ -196,7 +196,7 @@ def _attack(
             return victim.hand_back(x.clone())
 
         ball = threat.ball(x, reach=(radius + size).max().item())
-        if victim.from_skorch and not (criterion or readout):
+        if not (criterion or readout or isinstance(y, Objective)):
             readout = LogProbabilities()
         victim.readout = victim.readout or readout
         problem = Problem(victim, ball, objective)

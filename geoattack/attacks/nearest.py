@@ -88,8 +88,7 @@ def find_nearest(problem: Problem, steps: int | None = None, enough: float = 0, 
     estimate, order = torch.stack(estimates, 1).nan_to_num(torch.inf, torch.inf).sort(stable=True)
     wrong = clean.fooled
     del clean, loss  # their graph
-    # Another eigensolver may round far worse than this one, so its error is bounded and not only sampled.
-    clearance = _rounding_error(problem, logits, probes).maximum(4 * problem.victim.rounding * conditioning)
+    clearance = _rounding_error(problem, logits, conditioning, probes)
 
     x_adv, distance = ball.x.clone(), torch.where(wrong, 0, torch.inf).double()
     rank = torch.where(wrong, CLEAR, 0)
@@ -149,10 +148,14 @@ def _rank(margin: Margin, iterate: Iterate, clearance: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _rounding_error(problem: Problem, logits: Tensor, probes: int) -> Tensor:
+def _rounding_error(problem: Problem, logits: Tensor, conditioning: Tensor, probes: int) -> Tensor:
     """A margin (batch,) that rounding will not undo. Scaling the input by a few ulps makes the model round afresh."""
     x, epsilon = problem.ball.x, problem.victim.rounding
-    outputs = torch.stack([logits, *(problem.victim(x * (1 - (k + 1) * epsilon)) for k in range(probes))])
+    outputs = torch.stack([logits, *(problem.victim(x * (1 - (k + 1) * epsilon)) for k in range(probes))]).double()
     leads = (outputs - outputs.amax(2, keepdim=True)).nan_to_num(0, 0, 0)
     spread = (leads.amax(0) - leads.amin(0)).amax(1)
-    return (5 * spread + 16 * epsilon * peak(logits.nan_to_num(0, 0, 0))).double()
+    size = peak(logits.topk(2).values.nan_to_num(0, 0, 0))  # a class that is masked far below the rest has no say
+    sampled = 5 * spread + (16 * epsilon + torch.finfo(problem.victim.output_dtype).eps) * size
+    # Another eigensolver may round worse than this one, so its error is bounded too. A bound far above what was
+    # sampled belongs to a decomposition that this model does not make.
+    return (4 * epsilon * conditioning).clamp(sampled, 10 * sampled)

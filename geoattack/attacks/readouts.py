@@ -9,7 +9,11 @@ from geoattack.geometry import lorentz, poincare
 
 
 def are_probabilities(output: Tensor) -> bool:
-    return output.ndim == 2 and bool((output >= 0).all() and ((output.sum(1) - 1).abs() < 1e-3).all())
+    """Within the rounding of the dtype that the values came in: a lone row of logits may well sum to about one."""
+    if output.ndim != 2 or not (output >= 0).all():
+        return False
+    half = any(torch.equal(output, output.to(dtype).to(output.dtype)) for dtype in (torch.bfloat16, torch.float16))
+    return bool(((output.sum(1) - 1).abs() < (1e-2 if half else 1e-5)).all())
 
 
 def log_probabilities(output: Tensor) -> Tensor:
@@ -17,7 +21,7 @@ def log_probabilities(output: Tensor) -> Tensor:
 
 
 class LogProbabilities:
-    """Takes the logarithm if the first output holds probabilities, as skorch expects of a plain module."""
+    """Takes the logarithm if the first output holds probabilities, whose gradient fades with confidence."""
 
     needed: bool | None = None
 

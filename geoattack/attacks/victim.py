@@ -1,5 +1,6 @@
 """The model under attack: borrowed in eval mode, run on our eigensolver, and handed back as it was."""
 
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -53,20 +54,22 @@ class Victim:
         self.draws = 1  # outputs to average, for a random model
 
         owner = getattr(self.model, "__self__", self.model)
-        weight = None
+        self._weight: Tensor | None = None  # the first that is met; a function shows its modules only when it runs
         if isinstance(owner, nn.Module):
             self._adopt(owner)
-            weight = next((p for p in owner.parameters() if p.is_floating_point()), None)
-        self._home, self._device = x.device, x.device if weight is None else weight.device
-        self._weight_dtype, self._input_dtype = x.dtype if weight is None else weight.dtype, x.dtype
+        self._home, self._device = x.device, x.device if self._weight is None else self._weight.device
+        self._input_dtype = self.output_dtype = x.dtype
         # Apple's GPUs have no float64, in which points are measured.
         self.x = x.to("cpu" if self._device.type == "mps" else self._device)
 
         kind = self._device.type
-        self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        if self._autocast is not None:
+        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        if self.autocast is not None:
             stack.enter_context(torch.autocast(kind, enabled=False))
         stack.enter_context(parametrize.cached())  # the weights do not change, so neither do their parametrisations
+        # A compiled graph may be walked back only once, and some attacks do so twice. The compiler is slow to import.
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.random.fork_rng([self._device] if kind == "cuda" else []))
         torch.default_generator.manual_seed(int(seed) + 1)  # a random model's draws, unrelated to the attack's own
         if kind == "cuda":
@@ -82,8 +85,13 @@ class Victim:
 
     @property
     def rounding(self) -> float:
-        """The epsilon of the coarsest dtype between the point and the output."""
-        return max(torch.finfo(dtype).eps for dtype in (self.x.dtype, self._input_dtype, self._weight_dtype))
+        """The epsilon of the model's coarsest sums and decompositions, which are never in half precision."""
+        dtypes = (self.x.dtype, self._input_dtype, self._weight_dtype)
+        return max(torch.finfo(working_dtype(dtype)).eps for dtype in dtypes)
+
+    @property
+    def _weight_dtype(self) -> torch.dtype:
+        return self._input_dtype if self._weight is None else self._weight.dtype
 
     def __call__(self, point: Tensor) -> Tensor:
         output = self.run(self.model, point)
@@ -107,6 +115,9 @@ class Victim:
         if not isinstance(output, Tensor) or not output.is_floating_point():
             found = output.dtype if isinstance(output, Tensor) else type(output).__name__
             raise ValueError(f"the model must return a floating-point tensor that gradients flow through, not {found}")
+        if len(point) == output.ndim == 1 < len(output):  # the model's squeeze() took the batch axis too
+            output = output[None]
+        self.output_dtype = output.dtype
         if output.shape[:1] != point.shape[:1]:
             raise ValueError(f"the model returned shape {tuple(output.shape)} for a batch of {len(point)}")
         return output.to(self.x.device, working_dtype(output.dtype))
@@ -121,10 +132,6 @@ class Victim:
 
     def hand_back(self, result: Tensor) -> Tensor:
         return result.to(self._home)
-
-    @property
-    def from_skorch(self) -> bool:
-        return self._wrapper is not None
 
     @cached_property
     @torch.no_grad()
@@ -162,8 +169,7 @@ class Victim:
             if threading.get_ident() == thread:
                 self._adopt(module)
 
-        # torch.compile would compile once with the redirection and again without.
-        redirect = _OurEigh() if self._redirect and not hasattr(function, "_orig_mod") else None
+        redirect = _OurEigh() if self._redirect else None
         with ExitStack() as stack:
             if isinstance(owner := getattr(function, "__self__", function), nn.Module):
                 self._adopt(owner)
@@ -180,7 +186,7 @@ class Victim:
         return output
 
     def _call(self, function: Model, point: Tensor, redirect: TorchFunctionMode | None) -> Any:
-        autocast = nullcontext() if self._autocast is None else torch.autocast(self._device.type, self._autocast)
+        autocast = nullcontext() if self.autocast is None else torch.autocast(self._device.type, self.autocast)
         point = point.to(self._input_dtype, copy=True)  # a model may normalise its input in place
         try:
             with autocast, redirect or nullcontext():
@@ -194,6 +200,8 @@ class Victim:
         if root not in self._adopted:
             self._adopted.update(root.modules())
             self._stack.enter_context(_frozen(root))
+            if self._weight is None:
+                self._weight = next((p for p in root.parameters() if p.is_floating_point()), None)
 
 
 class DetachedError(ValueError):

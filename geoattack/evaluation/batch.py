@@ -49,7 +49,7 @@ def evaluate_batch(task: Task, x: Tensor, y: Tensor | None, seed: int) -> Arrays
         judge = stack.enter_context(borrow(task.model, x, seed, redirect=False))
         victim = stack.enter_context(borrow(task.surrogate, x, seed))
         x, to_tangent = victim.x, tangent_readout(task.output, task.threat.c)
-        judge.readout = to_tangent
+        judge.readout, victim.autocast = to_tangent, judge.autocast  # the first borrower has switched autocast off
 
         def verdict(points: Tensor) -> Tensor:
             return judge(points).to(x.device)

@@ -35,7 +35,8 @@ def diagnose(arrays: Arrays, counts: Mapping[str, int], x: Tensor) -> list[str]:
             "rounding decides them. The model as given had the last word."
         )
     leads = np.nan_to_num(logits - logits.max(1, keepdims=True))
-    if total > 1 and np.ptp(leads, axis=0).max() <= 1e-3 * np.abs(leads).max() and (x != x[:1]).any():
+    # Each class by its own size, or one that is masked far below the rest would make them all look still.
+    if total > 1 and (np.ptp(leads, axis=0) <= 1e-3 * np.abs(leads).max(0)).all() and (x != x[:1]).any():
         notes.append(
             f"The model's output is all but constant on this data, whose largest value is {x.abs().max():.3g}, so its "
             "robustness means nothing. Check the unit: most EEG models expect µV, and MNE gives volts."

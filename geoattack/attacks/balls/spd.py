@@ -41,7 +41,11 @@ class SPDBall(Ball):
         self.deficient = not self.live.all()
 
     def conditioning(self, gradient: Tensor) -> Tensor:
-        return as_rows(torch.linalg.matrix_norm(gradient.double()) * torch.linalg.matrix_norm(self.center)).sum(1)
+        # At a unit diagonal, since each channel may have its own unit.
+        scales = channel_scales(_matrices(self.center)).view(self.live.shape)
+        units = scales[..., :, None] * scales[..., None, :]
+        slope, size = torch.linalg.matrix_norm(gradient * units), torch.linalg.matrix_norm(self.center / units)
+        return as_rows(slope * size).sum(1)
 
     def _relative_eigenvalues(self, point: Tensor) -> Tensor:
         """Those of center⁻¹·point within the centre's range, less one: (batch, ..., n)."""

@@ -17,7 +17,7 @@ from geoattack.attacks.objectives import CrossEntropy, Objective, WholeBatch, co
 from geoattack.attacks.per_sample import indices
 from geoattack.attacks.schedules import Adaptive, Fixed, FromCentre, Schedule
 from geoattack.attacks.victim import DetachedError, Victim
-from geoattack.evaluation.ledger import Ledger
+from geoattack.evaluation.ledger import TOLERANCE, Ledger
 
 NamedAttack = Callable[..., Tensor]
 _RIVALS = 9
@@ -58,11 +58,13 @@ class Suite:
             return
         if len(rows := indices(ledger.open_budget() > 0)):
             self._guarded(self._nearest, rows)
-        # Each sample is tried at the largest budget still open, and goes lower only on success.
-        given_up = torch.zeros_like(ledger.correct)
-        while len(rows := indices(((radius := ledger.open_budget()) > 0) & ~given_up)):
+        # Each sample is tried at the largest budget still open, and goes lower on success. So it does after a
+        # failure in a huge ball, which says nothing of smaller ones: its points may be more than the dtype can hold.
+        ceiling, huge = torch.full_like(ledger.distance, torch.inf), self.problem.ball.longest_step
+        while len(rows := indices((radius := ledger.open_budget().minimum(ceiling)) > 0)):
             self._at_budgets(rows, radius)
-            given_up |= ledger.open_budget() == radius
+            failed = self._standing(rows, radius)
+            ceiling[failed] = torch.where(radius > huge, (radius / 2).clamp(max=4 * huge), 0)[failed]
 
     def _nearest(self, rows: Tensor) -> None:
         part, budgets = self.problem[rows], self.ledger.budgets
@@ -83,7 +85,7 @@ class Suite:
         blind = self._blind(rows[~suspect[rows]], radius, _PROBE_QUERIES)
         suspect = suspect | ((blind > 0) & (blind >= 0.9 * closed))
         self._blind(self._standing(rows[suspect[rows]], radius), radius, _FULL_QUERIES)
-        fell = rows[self.ledger.open_budget()[rows] != radius[rows]]
+        fell = rows[~torch.isin(rows, self._standing(rows, radius))]
         if not (self.detached or self.misleading) and not self.problem.stalled[fell].all():
             self.misleading = True
             self._blind(self._standing(rows[~suspect[rows]], radius), radius, _FULL_QUERIES)
@@ -118,7 +120,7 @@ class Suite:
         return self._run("gradient-free search", self.margin, rows, radius, proposal, FromCentre, queries, False)
 
     def _standing(self, rows: Tensor, radius: Tensor) -> Tensor:
-        return rows[self.ledger.open_budget()[rows] == radius[rows]]
+        return rows[self.ledger.distance[rows] > TOLERANCE * radius[rows]]
 
     def _run(
         self,
@@ -168,7 +170,7 @@ class Suite:
         self._guarded(run, "APGD, margin", many, steepest, Adaptive(radius, steps), steps)
         if self.hyperbolic:
             self._guarded(run, "PAGD", entropy, Angular(None, probe=True), Fixed(radius / 4, radius), 20)
-        if self.detached or self.problem.stalled.all():
+        if self.detached or (self.problem.stalled & ledger.robust_at(budget)).any():
             run(
                 "gradient-free search", many, Proposal(_FULL_QUERIES, self.generator), FromCentre(radius), _FULL_QUERIES
             )

@@ -103,6 +103,28 @@ def test_a_detached_spd_model_is_broken_too():
         assert ga.evaluate(lambda x: inner(x).detach(), x, None, [eps], norm="airm").robust_accuracy == [0]
 
 
+def test_a_budget_that_the_model_cannot_take_does_not_hide_a_smaller_one():
+    def model(x):  # without a gradient, and of no use far from the data
+        size = x.diagonal(dim1=1, dim2=2).sum(1).log().detach()
+        logits = torch.stack([torch.full_like(size, 1.5), size], 1)
+        return logits.where(x.det().log().abs()[:, None] < 4, torch.tensor([1.0, 0]))
+
+    with pytest.warns(RuntimeWarning):
+        report = ga.evaluate(model, torch.eye(1).expand(3, 1, 1), None, [2, 7], norm="airm")
+    assert report.robust_accuracy == [0, 0]
+
+
+def test_coupled_samples_without_a_gradient_are_searched_beside_those_with_one():
+    def model(x):
+        lead = torch.where(x[:, 1] > 0.5, x[:, 0], x[:, 0].detach()) - 0.4
+        return torch.stack([lead, 0 * lead], 1)
+
+    model.samples_interact = True
+    with pytest.warns(RuntimeWarning):
+        report = ga.evaluate(model, torch.tensor([[0.5, 0.0], [0.5, 1.0]]), None, [0.2], seed=1)
+    assert report.robust_accuracy == [0]
+
+
 def test_probabilities_randomness_and_a_wrong_unit_are_noticed(digits):
     model, x, y = digits
     plain = ga.evaluate(model, x, y, [0.1])

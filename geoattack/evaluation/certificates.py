@@ -85,7 +85,8 @@ def _spdnet_radius(model: SPDNet, x: Tensor, labels: Tensor | None) -> Tensor:
     matrices = spd.symmetric(model.matrices(x))
     estimation = 0 if model.estimator is None else bounds.covariance_size(x.flatten(1, -2), matrices, epsilon)
     stages: list[Stage] = []
-    for bimap in list(model.bimaps) or [None]:
+    bimaps: list[Any] = list(model.bimaps)
+    for bimap in bimaps or [None]:
         size = matrices.norm(dim=(1, 2)) + (0 if stages else estimation)
         if bimap is not None:
             size = size * torch.linalg.matrix_norm(bimap.matrix().double(), 2) ** 2

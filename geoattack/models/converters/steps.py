@@ -163,6 +163,7 @@ def _svc(step: Any) -> list[Layer]:
     if kernel == "linear":
         return [features.Linear(weight @ step.support_vectors_, bias), *votes]
     machine = heads.KernelMachine(step.support_vectors_, weight, bias, kernel, step._gamma, step.coef0, step.degree)
+    machine.log_ratio = kernel == "rbf" and not (votes and step.break_ties)  # which reads the margins' sizes
     return [machine, *votes]
 
 

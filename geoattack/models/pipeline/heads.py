@@ -38,7 +38,13 @@ class NearestFlatMean(Layer):
 
 
 class KernelMachine(Layer):
-    """kernel(x, support)·weightᵀ + bias, in float64 as in libsvm."""
+    """kernel(x, support)·weightᵀ + bias, in float64 as in libsvm.
+
+    Far from its support vectors an RBF machine is flat, and attacks stall. With `log_ratio`, the output is the
+    logarithm of the sum's positive terms less that of its negative ones, which has the same sign and keeps a slope.
+    """
+
+    log_ratio = False
 
     def __init__(self, support: Any, weight: Any, bias: Any, kernel: str, gamma: float, shift: float, degree: int):
         super().__init__()
@@ -55,7 +61,11 @@ class KernelMachine(Layer):
         else:
             argument = self.gamma * products + self.shift
             similarity = argument**self.degree if self.kernel == "poly" else argument.tanh()
-        return (similarity @ self.weight.double().T + self.bias).to(x.dtype)
+        weight, bias = self.weight.double().T, self.bias
+        if not self.log_ratio:
+            return (similarity @ weight + bias).to(x.dtype)
+        pro, contra = (similarity @ (sign * weight).relu() + (sign * bias).relu() for sign in (1, -1))
+        return (pro.clamp(min=1e-300).log() - contra.clamp(min=1e-300).log()).to(x.dtype)
 
 
 class Votes(Layer):

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import geoattack
 from geoattack.attacks.inputs import require_count
@@ -15,7 +15,7 @@ from geoattack.attacks.per_sample import samples_from
 from geoattack.attacks.readouts import tangent_readout
 from geoattack.attacks.victim import DetachedError, borrow
 from geoattack.evaluation.batch import Task, evaluate_batch
-from geoattack.evaluation.jobs import Arrays, Folder, fingerprint, gather, run_jobs
+from geoattack.evaluation.jobs import Arrays, Folder, fingerprint, gather, model_identity, run_jobs
 from geoattack.progress import Callback
 
 _CPU_GRAPH_BYTES, _CPU_STATE_BYTES = 512 << 20, 96 << 20  # more would only miss the caches
@@ -52,10 +52,10 @@ def run_batches(
             if y is not None:
                 Margin(y).check(output)
         if folder is not None or shared:
-            # A plain function has no weights to read, so its output stands for it.
-            model = victim.model if isinstance(victim.model, nn.Module) else output
             settings = (task.budgets, task.threat, task.targeted, task.output, list(task.attacks or ()), seed, edges)
-            identity = fingerprint(geoattack.__version__, model, x, y, settings)
+            identity = fingerprint(
+                geoattack.__version__, model_identity(victim.model, output, shared=shared), x, y, settings
+            )
 
     def work(start: int, stop: int) -> Arrays:
         try:

@@ -40,6 +40,15 @@ def fingerprint(*parts: Any) -> str:
     return digest.hexdigest()[:16]
 
 
+def model_identity(model: Any, *outputs: Tensor, shared: bool) -> str:
+    """A digest of a model's weights, and of some outputs, which stand for its code and for a plain function.
+
+    Among processes the first one's outputs count, since other machines may round otherwise.
+    """
+    behaviour = gather(fingerprint(*outputs))[0] if shared else fingerprint(*outputs)
+    return fingerprint(model, behaviour) if isinstance(model, nn.Module) else fingerprint(*outputs)
+
+
 def run_jobs(
     count: int, work: Callable[[int], Arrays], folder: Folder | None, identity: str, shared: bool = False
 ) -> Iterator[tuple[int, Arrays]]:

@@ -34,7 +34,7 @@ class Report(Illustrated):
     passes: dict[str, int]  # "forward" and "backward", counted in samples
     versions: dict[str, str]
     notes: list[str]  # what was noticed about the model, and what was done about it
-    seconds: float
+    seconds: float  # of the call that finished it; batches kept from an interrupted one are not counted
     arrays: dict[str, np.ndarray] = field(repr=False)  # one row for each sample; docs/evaluation.md lists them
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import geoattack
 from geoattack.attacks.inputs import require_choice, require_count
@@ -16,8 +16,8 @@ from geoattack.attacks.named import ATTACKS, Keep
 from geoattack.attacks.retrieval import require_embeddings, retrieval_objective
 from geoattack.attacks.victim import borrow
 from geoattack.data.captions import CaptionedImages
-from geoattack.evaluation.jobs import Arrays, Folder, fingerprint, run_jobs
-from geoattack.evaluation.retrieval_report import RetrievalReport
+from geoattack.evaluation.jobs import Arrays, Folder, fingerprint, model_identity, run_jobs
+from geoattack.evaluation.retrieval_report import RetrievalReport, thumbnail
 from geoattack.evaluation.retrieval_scores import Scorer
 from geoattack.models.dual_encoder import Encoders
 
@@ -92,9 +92,8 @@ def evaluate_retrieval(
         progress(0, len(starts) * variants)
     captions, identity = encode_captions(model, data.texts), ""
     if resume is not None or distributed:
-        # Plain callables have no weights to read, so their output stands for them.
-        encoders = (model,) if isinstance(model, nn.Module) else (model.space, captions, sample_embeddings(model, data))
-        identity = fingerprint(geoattack.__version__, *encoders, data_digest(data), plan, batch_size, seed)
+        encoders = model_identity(model, captions, sample_embeddings(model, data), shared=distributed)
+        identity = fingerprint(geoattack.__version__, encoders, model.space, data_digest(data), plan, batch_size, seed)
 
     @lru_cache(1)
     def pixels(start: int) -> Tensor:
@@ -125,7 +124,10 @@ def evaluate_retrieval(
         "batch_size": int(batch_size),
         "seed": int(seed),
     }
-    return RetrievalReport(len(data), len(captions), described, [p.name for p in data.paths[:examples]], rows_of_report)
+    shown = data.paths[:examples]
+    return RetrievalReport(
+        len(data), len(captions), described, [p.name for p in shown], rows_of_report, [thumbnail(p) for p in shown]
+    )
 
 
 def attack_batch(

@@ -92,7 +92,11 @@ def evaluate(
         prover=prover,
         attacks=_named(attacks, options),
     )
-    with progress_bar("Evaluating") if progress is None else nullcontext(progress) as advance:
+    with (
+        progress_bar("Evaluating")
+        if progress is None and not distributed
+        else nullcontext(progress or (lambda *_: None)) as advance
+    ):
         arrays, counts, batch_sizes = run_batches(task, x, labels, seed, batch_size, advance, resume, distributed)
 
     class_count = arrays["clean_logits"].shape[1]
@@ -128,7 +132,7 @@ def evaluate(
             "geoattack": geoattack.__version__,
             "torch": str(torch.__version__),
             "python": platform.python_version(),
-            "backend": describe(x.device),
+            "backend": describe(_device(surrogate, x)),
         },
         notes=notes,
         seconds=time.perf_counter() - started,
@@ -149,6 +153,11 @@ def _kind(threat: Threat, x: Tensor) -> str:
     if threat.norm in ("airm", "frobenius"):
         return "matrices"
     return "images" if threat.norm in ("linf", "l2") and x.ndim == 4 and x.shape[1] in (1, 3) else "vectors"
+
+
+def _device(model: Any, x: Tensor) -> torch.device:
+    module = getattr(model, "module_", model)
+    return next(module.parameters(), x).device if isinstance(module, nn.Module) else x.device
 
 
 def _plain(values: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Trains a classifier with AdamW or Muon on a one-cycle schedule."""
 
 import hashlib
+import io
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -121,8 +122,10 @@ def train(
             raise FloatingPointError(f"the loss was not finite in epoch {number + 1}: try a lower learning_rate")
         if checkpoint is not None:
             state = {"model": model.state_dict(), "optimisers": [each.state_dict() for each in optimisers]}
+            buffer = io.BytesIO()  # writing the file itself, torch.save hides a full disk behind another error
+            torch.save({**state, "settings": described, "history": list(map(tuple, history))}, buffer)
             with replacing(checkpoint) as path:
-                torch.save({**state, "settings": described, "history": list(map(tuple, history))}, path)
+                path.write_bytes(buffer.getbuffer())
         if on_epoch is not None:
             on_epoch(history[-1])
     model.zero_grad()

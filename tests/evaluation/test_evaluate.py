@@ -116,12 +116,12 @@ def test_a_budget_that_the_model_cannot_take_does_not_hide_a_smaller_one():
 
 def test_coupled_samples_without_a_gradient_are_searched_beside_those_with_one():
     def model(x):
-        lead = torch.where(x[:, 1] > 0.5, x[:, 0], x[:, 0].detach()) - 0.4
+        lead = torch.where(x[:, :1] > 0.5, x[:, 1:], x[:, 1:].detach()).mean(1) - 0.35
         return torch.stack([lead, 0 * lead], 1)
 
     model.samples_interact = True
     with pytest.warns(RuntimeWarning):
-        report = ga.evaluate(model, torch.tensor([[0.5, 0.0], [0.5, 1.0]]), None, [0.2], seed=1)
+        report = ga.evaluate(model, torch.tensor([[0] + [0.5] * 12, [1] + [0.5] * 12]), None, [0.2])
     assert report.robust_accuracy == [0]
 
 

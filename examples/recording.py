@@ -3,7 +3,7 @@
 import torch
 
 import geoattack as ga
-from geoattack.evaluation.pages.traces import plot_recording
+
 
 torch.manual_seed(0)
 data = ga.data.emg()
@@ -14,4 +14,4 @@ ga.train(model, train, data.y_train, epochs=10, learning_rate=0.05)
 x_adv, distance = ga.min_distance(model, test[:1], norm="airm", epochs=True)
 before, after = (data.classes[model(x).argmax()] for x in (test[:1], x_adv))
 print(f"A spatial filter of size {distance.item():.2f} turns {before} into {after}")
-plot_recording(test[0], x_adv[0]).savefig("recording.png")
+ga.plot_recording(test[0], x_adv[0]).savefig("recording.png")

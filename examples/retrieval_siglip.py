@@ -1,6 +1,6 @@
 """Attacks SigLIP's image-text retrieval, with its embeddings lifted to the hyperboloid.
 
-    pip install "geoattack[clip]" transformers sentencepiece protobuf
+    pip install ".[clip]" transformers sentencepiece protobuf
     python examples/retrieval_siglip.py captions_val2017.json val2017/ --images 64
 
 SigLIP was not trained in hyperbolic space. This shows how to wrap any dual encoder, and says nothing about HyCoCLIP.

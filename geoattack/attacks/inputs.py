@@ -45,25 +45,38 @@ def as_labels(y: Any, x: Tensor) -> Tensor:
 
 
 def as_optional_labels(y: Any, x: Tensor, targeted: bool, model: Any = None) -> Tensor | None:
-    """Class indices. For a model with `classes_`, y may hold those instead."""
+    """Class indices. For a torch model with fitted classes, y holds those or, where it cannot be those, indices."""
     if y is None and targeted:
         raise ValueError("a targeted attack needs y, the classes to aim at")
-    return None if y is None else as_labels(_as_indices(y, model), x)
+    if y is not None and (classes := fitted_classes(model)) is not None:
+        given = as_array(y)
+        indices = given.dtype.kind in "fiub" and np.isin(given, range(len(classes))).all()
+        if not indices or set(given.ravel().tolist()) <= set(classes):
+            y = class_positions(given, classes)
+    return None if y is None else as_labels(y, x)
 
 
-def _as_indices(y: Any, model: Any) -> Any:
-    if (classes := getattr(model, "classes_", None)) is None:
-        return y
-    labels, known = np.asarray(y.cpu() if isinstance(y, Tensor) else y), np.asarray(classes).tolist()
-    numbers = labels.dtype.kind in "fiub"
-    if numbers and hasattr(model, "module_"):  # skorch trains on indices, whichever of them it has seen
-        return y
-    position = {name: index for index, name in enumerate(known)}
-    found = np.array([position.get(label, -1) for label in labels.ravel().tolist()], dtype=np.int64)
-    if (found < 0).any() and numbers and np.isin(labels, range(len(known))).all():
-        return y
-    refuse(torch.from_numpy(found < 0), f"has a label that is not one of the model's classes, {known}")
-    return found.reshape(labels.shape)
+def fitted_classes(model: Any) -> list[Any] | None:
+    """The labels that a scikit-learn style model's outputs stand for."""
+    # Unless it was given `classes`, skorch lists the labels that it saw in training, which are indices already.
+    if hasattr(model, "module_") and getattr(model, "classes", None) is None:
+        return None
+    classes = getattr(model, "classes_", None)
+    return None if classes is None else np.asarray(classes).tolist()
+
+
+def class_positions(y: Any, classes: list[Any]) -> np.ndarray:
+    names = as_array(y)
+    place, flat = {name: index for index, name in enumerate(classes)}, names.ravel().tolist()
+    found = np.array([place.get(name, -1) for name in flat], dtype=np.int64)
+    if (found < 0).any():
+        problem = f"has the label {flat[found.argmin()]!r}, which is not among the model's classes {classes}"
+        refuse(torch.from_numpy(found < 0), problem)
+    return found.reshape(names.shape)
+
+
+def as_array(values: Any) -> np.ndarray:
+    return np.asarray(values.cpu() if isinstance(values, Tensor) else values)
 
 
 def as_lengths(name: str, lengths: Any, x: Tensor) -> Tensor:

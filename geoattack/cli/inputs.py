@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import geoattack as ga
+from geoattack.attacks import inputs
 from geoattack.cli.errors import explain
 from geoattack.cli.options import Reading, given, words
 from geoattack.data import Dataset
@@ -68,9 +69,7 @@ def _build(module: str, function: str) -> tuple[Any, bytes]:
 
 def fitted_classes(model: Any) -> np.ndarray | None:
     """The labels that a fitted classifier was taught, unless they are just indices."""
-    if hasattr(model, "module_") and getattr(model, "classes", None) is None:  # skorch is taught indices
-        return None
-    classes = np.asarray(getattr(model, "classes_", []))
+    classes = np.asarray(inputs.fitted_classes(model) or [])
     return None if classes.tolist() == list(range(len(classes))) else classes
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +21,6 @@ class CaptionedImages:
     def __init__(self, paths: Sequence[str | os.PathLike[str]], captions: Sequence[str | Sequence[str]]) -> None:
         self.paths = [Path(path) for path in paths]
         self.captions = [(texts,) if isinstance(texts, str) else tuple(texts) for texts in captions]
-        if find_spec("PIL") is None:
-            raise ModuleNotFoundError('reading pictures needs Pillow: pip install "geoattack[clip]"')
         if len(self.paths) != len(self.captions):
             raise ValueError(f"there are {len(self.paths)} images, but {len(self.captions)} lists of captions")
         if not self.paths:

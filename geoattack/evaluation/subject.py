@@ -4,11 +4,10 @@ import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from geoattack.attacks.inputs import as_labels
+from geoattack.attacks.inputs import as_labels, as_optional_labels, class_positions, fitted_classes
 from geoattack.attacks.per_sample import indices, refuse
 from geoattack.kernels.precision import working_dtype
 from geoattack.models.converters import convert, is_convertible
@@ -35,27 +34,12 @@ def prepare(model: Any, x: Tensor, y: Any) -> Subject:
     elif is_convertible(model):
         with suppress(ValueError):  # a torch model with a part that we do not know is attacked as it is
             surrogate = convert(model)
-    classes = _classes_of(surrogate if is_pipeline(model) else model)
-    labels = None if y is None else as_labels(y if classes is None else _positions(y, classes), x)
+    classes = fitted_classes(surrogate if is_pipeline(model) else model)
+    if is_pipeline(model) and y is not None:  # scikit-learn knows no indices, so an unknown number is a mistake
+        labels: Tensor | None = as_labels(class_positions(y, classes or []), x)
+    else:
+        labels = as_optional_labels(y, x, False, model)
     return Subject(judge, surrogate, labels, None if classes is None else [str(name) for name in classes])
-
-
-def _classes_of(model: Any) -> list[Any] | None:
-    # Unless it was given `classes`, skorch lists the labels that it saw in training, which are indices already.
-    if hasattr(model, "module_") and getattr(model, "classes", None) is None:
-        return None
-    classes = getattr(model, "classes_", None)
-    return None if classes is None else np.asarray(classes).tolist()
-
-
-def _positions(y: Any, classes: list[Any]) -> np.ndarray:
-    names = np.asarray(y.cpu() if isinstance(y, Tensor) else y)
-    place, flat = {name: index for index, name in enumerate(classes)}, names.ravel().tolist()
-    found = np.array([place.get(name, -1) for name in flat], dtype=np.int64)
-    if (found < 0).any():
-        problem = f"has the label {flat[found.argmin()]!r}, which is not among the model's classes {classes}"
-        refuse(torch.from_numpy(found < 0), problem)
-    return found.reshape(names.shape)
 
 
 class PipelineJudge:
@@ -104,7 +88,9 @@ class PipelineJudge:
 
     def _predict(self, x: Tensor) -> Tensor:
         points = x.detach().to("cpu", working_dtype(x.dtype), copy=True)  # a scaler may work in place
-        return torch.from_numpy(_positions(self.original.predict(points.numpy()), self.conversion.classes_.tolist()))
+        return torch.from_numpy(
+            class_positions(self.original.predict(points.numpy()), self.conversion.classes_.tolist())
+        )
 
     def _predict_what_it_can(self, x: Tensor) -> Tensor:
         """−1 for each point that the original rejects."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import geoattack
 from geoattack.attacks.balls import BoundsOption, Norm, Threat
-from geoattack.attacks.inputs import as_optional_labels, as_samples, as_tensor, require_choice
+from geoattack.attacks.inputs import as_array, as_optional_labels, as_samples, as_tensor, require_choice
 from geoattack.attacks.named import ATTACKS
 from geoattack.evaluation.batch import Task, to_numpy
 from geoattack.evaluation.batches import run_batches
@@ -74,7 +74,7 @@ def evaluate(
         labels = as_optional_labels(labels, x, targeted)
     if not len(x):
         raise ValueError("x holds no samples, so there is no accuracy to report")
-    if groups is not None and np.shape(groups := _plain(groups)) != (len(x),):
+    if groups is not None and np.shape(groups := as_array(groups)) != (len(x),):
         raise ValueError(f"groups must hold one entry for each of the {len(x)} samples, not shape {np.shape(groups)}")
 
     prover, classes = None, known_classes if classes is None else classes
@@ -158,10 +158,6 @@ def _kind(threat: Threat, x: Tensor) -> str:
 def _device(model: Any, x: Tensor) -> torch.device:
     module = getattr(model, "module_", model)
     return next(module.parameters(), x).device if isinstance(module, nn.Module) else x.device
-
-
-def _plain(values: Any) -> np.ndarray:
-    return np.asarray(values.cpu() if isinstance(values, Tensor) else values)
 
 
 def _budgets(eps: Any) -> tuple[float, ...]:

@@ -143,7 +143,7 @@ def from_clip_extra(module: str) -> ModuleType:
         with torch.device("cpu"):  # the caller may be building a model on the meta device
             return import_module(module)
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f'HyCoCLIP needs {error.name}: pip install "geoattack[clip]"') from error
+        raise ModuleNotFoundError(f"HyCoCLIP needs {error.name}: install the extra geoattack[clip]") from error
 
 
 def _exp(logarithm: Tensor) -> Tensor:

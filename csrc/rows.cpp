@@ -24,6 +24,8 @@ struct Part {
   Index length, first, width;
   Index index;   // of its slot or stream
   Index offset;  // of a shared output among the sums
+
+  bool is_head() const { return !is_row && length > 1; }
 };
 
 struct Call {
@@ -31,6 +33,7 @@ struct Call {
   Index count, width, inner;
   std::vector<Part> parts = {};
   Index slots = 0, streams = 0, sums = 0;
+  bool uniform = true;  // no scalar parameter differs from row to row
 
   void add(char kind, Mode mode, bool is_output, py::handle argument) {
     void* data = mode == kNumber ? nullptr : reinterpret_cast<void*>(argument.cast<std::uintptr_t>());
@@ -52,15 +55,16 @@ class Worker {
         along_(along),
         capacity_(capacity),
         block_(call.width * capacity),
-        memory_(call.kernel.signature.slots * capacity + (call.kernel.signature.kept + copied_rows()) * block_),
+        memory_(call.kernel.signature.slots * capacity + call.kernel.signature.kept * block_ +
+                copied_rows() * (capacity + block_)),
         streams_(call.streams) {
     T* free = kept() + call.kernel.signature.kept * block_;
     for (const Part& part : call.parts) {
       if (part.is_row && in_place(part)) {
         streams_[part.index] = {start(part), part.mode == kDense ? part.length : 0};
       } else if (part.is_row) {
-        streams_[part.index] = {free, part.mode == kUnused ? 0 : call.width};
-        free += block_;
+        streams_[part.index] = {free + capacity, part.mode == kUnused ? 0 : call.width};  // after a line for a head
+        free += capacity + block_;
       }
       if (part.is_output || part.mode == kDense || (part.is_row && along)) continue;
       for (Index j = 0; j < part.width; ++j)  // the same for every tile
@@ -73,9 +77,10 @@ class Worker {
     for (const Part& part : call_.parts) {
       if (part.mode != kDense) continue;
       if (part.is_row && along_) streams_[part.index].data = start(part) + first * part.length;
-      else if (!part.is_output) copy<false>(part, first, rows);
+      else if (!part.is_output && is_read(part)) copy<false>(part, first, rows);
     }
-    const Tile tile{rows, call_.width, capacity_, memory_, kept(), streams_.data()};
+    const Tile tile{rows, call_.width, capacity_, memory_, kept(), streams_.data(), has_uniform_};
+    has_uniform_ = call_.uniform;
     (along_ ? call_.kernel.along : call_.kernel.across)[sizeof(Stored) == 8](tile);
     for (const Part& part : call_.parts) {
       if (!part.is_output) continue;
@@ -85,6 +90,7 @@ class Worker {
   }
 
  private:
+  bool is_read(const Part& part) const { return part.is_row || !(call_.kernel.signature.unread >> part.index & 1); }
   bool in_place(const Part& part) const {
     return along_ && (part.mode == kDense || (part.mode == kShared && !part.is_output));
   }
@@ -103,12 +109,7 @@ class Worker {
   template <bool Out>
   void copy(const Part& part, Index first, Index rows) const {
     T* tile = lanes(part);
-    if (call_.inner == 1 && part.length > 1) {
-      Stored* tensor = start(part) + first * part.length;
-      if constexpr (Out) transpose(tensor, part.length, tile, capacity_, part.width, rows);
-      else transpose(tile, capacity_, tensor, part.length, rows, part.width);
-      return;
-    }
+    if (call_.inner == 1 && part.length > 1) return copy_contiguous<Out>(part, first, rows);
     const Index inner = part.length == 1 ? call_.count : call_.inner;  // rows that lie side by side
     for (Index done = 0, outer = first / inner, within = first % inner; done < rows; ++outer, within = 0) {
       const Index run = std::min(rows - done, inner - within);
@@ -119,6 +120,27 @@ class Worker {
       if (within + 2 * run <= inner)  // runs this short and far apart defeat the processor's own prefetcher
         for (Index j = 0; j < part.width; ++j)
           for (Index i = run; i < 2 * run; i += 64 / sizeof(Stored)) __builtin_prefetch(tensor + j * inner + i, Out, 2);
+    }
+  }
+
+  // A point's head travels with the rest of it, through the spare line before its stream.
+  template <bool Out>
+  void copy_contiguous(const Part& part, Index first, Index rows) const {
+    Stored* tensor = static_cast<Stored*>(part.data) + first * part.length;
+    if (part.is_head()) {
+      if (!along_) return;
+      if constexpr (Out) copy_lines(tensor, part.length, lanes(part), 1, rows, 1);
+      else copy_lines(lanes(part), 1, tensor, part.length, rows, 1);
+      return;
+    }
+    const Part* head = part.first ? &part - 1 : nullptr;
+    T* tile = lanes(part) - part.first * capacity_;
+    if constexpr (Out) {
+      if (head) std::copy_n(lanes(*head), rows, tile);
+      from_tile(tensor, tile, capacity_, rows, part.length);
+    } else {
+      to_tile(tile, capacity_, tensor, rows, part.length, head && !is_read(*head), first + rows < call_.count);
+      if (head && is_read(*head)) std::copy_n(tile, rows, lanes(*head));
     }
   }
 
@@ -143,6 +165,7 @@ class Worker {
   const Index capacity_, block_;
   Buffer<T> memory_;
   std::vector<Stream> streams_;
+  bool has_uniform_ = false;
 };
 
 Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
@@ -152,7 +175,7 @@ void run(const Call& call, int threads) {
   constexpr Index kTileBytes = 24 << 10, kMostChunks = 64;
   const Signature& signature = call.kernel.signature;
   const Index pack = call.kernel.pack_bytes / sizeof(T);
-  const bool along = call.inner == 1 && call.width >= 2 * pack;
+  const bool along = call.inner == 1 && call.width >= (sizeof(T) == 8 ? std::max<Index>(pack, 8) : 2 * pack);
   const Index row_bytes = ((call.streams + signature.kept) * call.width + signature.slots) * sizeof(T);
   const Index capacity = pack * std::clamp<Index>(kTileBytes / (row_bytes * pack), 1, ceil_div(call.count, pack));
 
@@ -182,6 +205,7 @@ void launch(std::uintptr_t kernel, const py::list& arguments, const std::string&
   const Signature& signature = call.kernel.signature;
   std::size_t i = 0;
   for (const char* kind = signature.inputs; *kind; ++kind, ++i) call.add(*kind, Mode(modes.at(i)), false, arguments[i]);
+  for (std::size_t k = 0; k < i; ++k) call.uniform &= modes[k] != kDense || !(signature.parameters >> k & 1);
   for (const char* kind = signature.outputs; *kind; ++kind, ++i) call.add(*kind, Mode(modes.at(i)), true, arguments[i]);
   py::gil_scoped_release release;
   if (is_double) run<double, double>(call, threads);

@@ -82,4 +82,89 @@ void transpose(To* __restrict to, Index to_pitch, const From* __restrict from, I
   }
 }
 
+constexpr int kBlockRows = std::min(kLanes<float>, 8);
+using Block = Vector<float, kBlockRows>;
+
+// Transposes four vectors within each group of four lanes, where shuffles are cheapest.
+template <int... Lane>
+PACK_INLINE void transpose_groups(Block (&v)[4], std::integer_sequence<int, Lane...>) {
+  const auto zip = [](Block a, Block b, auto half) {
+    return Block{(Lane % 2 ? b : a)[Lane / 4 * 4 + 2 * half + Lane % 4 / 2]...};
+  };
+  const auto join = [](Block a, Block b, auto half) {
+    return Block{(Lane % 4 / 2 ? b : a)[Lane / 4 * 4 + 2 * half + Lane % 2]...};
+  };
+  constexpr std::integral_constant<int, 0> low;
+  constexpr std::integral_constant<int, 1> high;
+  const Block a = zip(v[0], v[1], low), b = zip(v[2], v[3], low), c = zip(v[0], v[1], high), d = zip(v[2], v[3], high);
+  v[0] = join(a, b, low), v[1] = join(a, b, high), v[2] = join(c, d, low), v[3] = join(c, d, high);
+}
+
+// Four entries of a row and, in a block of eight, the same four of the fourth row below.
+template <int... Lane>
+PACK_INLINE Block load_groups(const float* from, Index length, std::integer_sequence<int, Lane...>) {
+  const Block a = load<Block>(from), b = load<Block>(from + (kBlockRows - 4) * (length - 1));
+  return Block{(Lane < 4 ? a : b)[Lane]...};
+}
+
+template <class T, int... Lane>
+PACK_INLINE void store_line(T* to, Block v, std::integer_sequence<int, Lane...>) {
+  store(to, Vector<T, kBlockRows>{v[Lane]...});
+}
+
+// Both copies fetch the next tile as they go, since the processor's own prefetcher stops during the arithmetic.
+
+// tile[j][i] = from[i][j] for contiguous rows. With `skip_first`, line 0 may be left out. Rows of three are read as
+// four, which for the last of them needs another row to follow.
+template <class T, class Stored>
+void to_tile(T* __restrict tile, Index pitch, const Stored* __restrict from, Index rows, Index length, bool skip_first,
+             bool followed) {
+  Index i = 0;
+  if constexpr (sizeof(Stored) == 4) {
+    constexpr std::make_integer_sequence<int, kBlockRows> lanes;
+    for (; length == 3 && i + kBlockRows < rows + followed; i += kBlockRows) {
+      Block v[4];
+      for (int k = 0; k < 4; ++k) v[k] = load_groups(from + (i + k) * 3, 3, lanes);
+      transpose_groups(v, lanes);
+      for (int k = 0; k < 3; ++k) store_line(tile + k * pitch + i, v[k], lanes);
+    }
+    for (; length >= 4 && i + kBlockRows <= rows; i += kBlockRows) {
+      for (Index step = skip_first; step < length; step += 4) {
+        const Index j = std::min(step, length - 4);  // the last block overlaps its neighbour
+        for (int k = 0; k < 4 * kBlockRows; k += 16)
+          __builtin_prefetch(from + (i + rows) * length + j * kBlockRows + k, 0, 2);
+        Block v[4];
+        for (int k = 0; k < 4; ++k) v[k] = load_groups(from + (i + k) * length + j, length, lanes);
+        transpose_groups(v, lanes);
+        for (int k = 0; k < 4; ++k) store_line(tile + (j + k) * pitch + i, v[k], lanes);
+      }
+    }
+  }
+  if (i < rows) transpose(tile + i, pitch, from + i * length, length, rows - i, length);
+}
+
+// to[i][j] = tile[j][i] for contiguous rows.
+template <class T, class Stored>
+void from_tile(Stored* __restrict to, const T* __restrict tile, Index pitch, Index rows, Index length) {
+  Index i = 0;
+  if constexpr (sizeof(Stored) == 4) {
+    for (; length >= 4 && i + kBlockRows <= rows; i += kBlockRows) {
+      for (Index step = 0; step < length; step += 4) {
+        const Index j = std::min(step, length - 4);
+        for (int k = 0; k < 4 * kBlockRows; k += 16)
+          __builtin_prefetch(to + (i + rows) * length + j * kBlockRows + k, 1, 2);
+        Block v[4];
+        for (int k = 0; k < 4; ++k) v[k] = load_as<float, kBlockRows>(tile + (j + k) * pitch + i);
+        transpose_groups(v, std::make_integer_sequence<int, kBlockRows>{});
+        for (int k = 0; k < 4; ++k) {
+          const Block r = v[k];
+          store(to + (i + k) * length + j, Vector<float, 4>{r[0], r[1], r[2], r[3]});
+          if constexpr (kBlockRows == 8) store(to + (i + k + 4) * length + j, Vector<float, 4>{r[4], r[5], r[6], r[7]});
+        }
+      }
+    }
+  }
+  if (i < rows) transpose(to + i * length, length, tile + i, pitch, length, rows - i);
+}
+
 }  // namespace geoattack::rows

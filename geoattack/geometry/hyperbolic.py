@@ -15,7 +15,7 @@ _MARGINS = {torch.float64: 2.0**-46, torch.float32: 2.0**-21, torch.float16: 2.0
 
 
 def checked(c: Curvature) -> Curvature:
-    """c, if it is positive and finite. Where reading a tensor would stall a GPU or break a trace, bad entries are NaN."""
+    """c, if it is positive and finite. Where a check would stall a GPU or break a trace, bad entries become NaN."""
     if not isinstance(c, Tensor):
         if 0 < c < inf:
             return c if type(c) is float else float(c)

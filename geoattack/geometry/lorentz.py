@@ -21,7 +21,7 @@ def lift(space: Tensor, c: Curvature = 1.0) -> Tensor:
 
 def inner(u: Tensor, v: Tensor) -> Tensor:
     """⟨u, v⟩ = −u₀v₀ + Σ uᵢvᵢ, without the last axis."""
-    return call(formulas.lorentz_inner, u, v)[0].squeeze(-1)
+    return call(formulas.lorentz_inner, u, v, keepdim=False)[0]
 
 
 def expmap(x: Tensor, v: Tensor, c: Curvature = 1.0) -> Tensor:
@@ -49,7 +49,7 @@ def logmap0(y: Tensor, c: Curvature = 1.0) -> Tensor:
 def dist(x: Tensor, y: Tensor, c: Curvature = 1.0) -> Tensor:
     """The geodesic distance, without the last axis. Its gradient at x = y is zero."""
     formula = formulas.lorentz_dist_refined if _has_float64(x, y) else formulas.lorentz_dist
-    return call(formula, x, y, checked(c))[0].squeeze(-1)
+    return call(formula, x, y, checked(c), keepdim=False)[0]
 
 
 def cdist(x: Tensor, y: Tensor, c: Curvature = 1.0) -> Tensor:

@@ -64,7 +64,7 @@ def logmap0(y: Tensor, c: Curvature = 1.0) -> Tensor:
 
 def dist(x: Tensor, y: Tensor, c: Curvature = 1.0) -> Tensor:
     """The geodesic distance, without the last axis. Its gradient at x = y is zero."""
-    return call(formulas.ball_dist, x, y, checked(c))[0].squeeze(-1)
+    return call(formulas.ball_dist, x, y, checked(c), keepdim=False)[0]
 
 
 def cdist(x: Tensor, y: Tensor, c: Curvature = 1.0) -> Tensor:

@@ -36,21 +36,26 @@ class _Plan(NamedTuple):
     stored: torch.dtype  # what kernels read and write
     dtype: torch.dtype  # of the results
     device: torch.device
+    keepdim: bool
+    outputs: tuple[str, ...]  # each one's key in layout.tensors
 
 
-def call(formula: Formula, *operands: Any) -> tuple[Tensor, ...]:
-    """A formula's outputs, differentiable. Operands broadcast over all axes but the last."""
+def call(formula: Formula, *operands: Any, keepdim: bool = True) -> tuple[Tensor, ...]:
+    """A formula's outputs, differentiable. Operands broadcast over all axes but the last.
+
+    Without `keepdim`, scalar outputs have no last axis.
+    """
     if is_transformed():
         batch, width, dtype = _check(formula, _specs(operands))
-        return torch_rows.evaluate(formula, operands, batch, width, dtype)
-    plan = _plan(formula, _specs(operands))
+        return torch_rows.evaluate(formula, operands, batch, width, dtype, keepdim)
+    plan = _plan(formula, _specs(operands), keepdim)
     kernels = select("rows", operands[plan.lead])
     if kernels is torch_rows or not plan.layout.count * plan.layout.width:
-        return torch_rows.evaluate(formula, operands, plan.batch, plan.layout.width, plan.dtype)
+        return torch_rows.evaluate(formula, operands, plan.batch, plan.layout.width, plan.dtype, keepdim)
     if plan.copies:
         operands = tuple(_arrange(plan, i, x) if i in plan.copies else x for i, x in enumerate(operands))
-    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in operands):
-        outputs = _Rows.apply(plan, kernels, *operands)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
+        outputs = _apply(plan, kernels, *operands)
     else:
         outputs = _forward(plan, kernels, operands)
     return outputs if plan.dtype is plan.stored else tuple(y.to(plan.dtype) for y in outputs)
@@ -108,7 +113,7 @@ def _check(formula: Formula, specs: tuple[Any, ...]) -> tuple[Shape, int, torch.
 
 
 @lru_cache(maxsize=4096)
-def _plan(formula: Formula, specs: tuple[Any, ...]) -> _Plan:
+def _plan(formula: Formula, specs: tuple[Any, ...], keepdim: bool) -> _Plan:
     batch, width, dtype = _check(formula, specs)
     tensors = {i: _Spec(*spec) for i, spec in enumerate(specs) if isinstance(spec, tuple)}
     rows = [i for i in tensors if formula.input_kinds[i] != "scalar"]
@@ -126,7 +131,8 @@ def _plan(formula: Formula, specs: tuple[Any, ...]) -> _Plan:
             modes[i], ready = Mode.SHARED, x.device == device
         if not ready:
             copies.append(i)
-    return _Plan(formula, batch, layout, tuple(modes), tuple(copies), rows[0], stored, dtype, device)
+    outputs = tuple("bare" if kind == "scalar" and not keepdim else kind for kind in formula.output_kinds)
+    return _Plan(formula, batch, layout, tuple(modes), tuple(copies), rows[0], stored, dtype, device, keepdim, outputs)
 
 
 def _arrange(plan: _Plan, position: int, x: Tensor) -> Tensor:
@@ -142,7 +148,7 @@ def _empty(plan: _Plan, kind: str) -> Tensor:
 
 
 def _forward(plan: _Plan, kernels: ModuleType, operands: Sequence[Any]) -> tuple[Tensor, ...]:
-    outputs = tuple([_empty(plan, kind) for kind in plan.formula.output_kinds])
+    outputs = tuple([_empty(plan, form) for form in plan.outputs])
     kernels.launch(plan.formula, None, plan.layout, (*operands, *outputs), plan.modes + (Mode.DENSE,) * len(outputs))
     return outputs
 
@@ -167,27 +173,40 @@ class _Rows(torch.autograd.Function):
         return None, None, *map(dict(zip(wanted, gradients, strict=True)).get, range(len(operands)))
 
 
+# Function.apply's Python wrapper serves torch.func, which never gets this far, and costs as much as a short kernel.
+_apply = super(torch.autograd.Function, _Rows).apply  # type: ignore[misc]
+
+
 def _kernel_backward(
     plan: _Plan, kernels: ModuleType, operands: list[Any], cotangents: Sequence[Tensor], wanted: tuple[int, ...]
 ) -> Sequence[Tensor]:
     formula, layout = plan.formula, plan.layout
-    for kind, g in zip(formula.output_kinds, cotangents, strict=True):
-        readable = g.stride() == layout.tensors[kind][1] and not g._is_zerotensor()  # those zeros have no memory
-        operands.append(g if readable else _empty(plan, kind).copy_(g))
+    modes = list(plan.modes)
+    for form, g in zip(plan.outputs, cotangents, strict=True):
+        mode = Mode.DENSE
+        if g.stride() != layout.tensors[form][1] or g._is_zerotensor():  # those zeros have no memory
+            mode, g = _readable(plan, form, g)
+        modes.append(mode)
+        operands.append(g)
     # Saved-tensor hooks, such as save_on_cpu, may hand back other strides.
     for i, kind in enumerate(formula.input_kinds):
         if plan.modes[i] == Mode.DENSE and operands[i].stride() != layout.tensors[kind][1]:
             operands[i] = _empty(plan, kind).copy_(operands[i])
-    modes = tuple([plan.modes[i] for i in wanted])
     gradients = [
         _empty(plan, formula.input_kinds[i])
         if plan.modes[i] == Mode.DENSE
         else operands[i].new_empty(operands[i].shape, dtype=plan.stored)
         for i in wanted
     ]
-    modes = plan.modes + (Mode.DENSE,) * len(cotangents) + modes
-    kernels.launch(formula, wanted, layout, (*operands, *gradients), modes)
+    kernels.launch(formula, wanted, layout, (*operands, *gradients), (*modes, *[plan.modes[i] for i in wanted]))
     return gradients
+
+
+def _readable(plan: _Plan, form: str, cotangent: Tensor) -> tuple[Mode, Tensor]:
+    """A copy that kernels can read: of one row if all rows are the same, as they are after `sum`."""
+    if any(cotangent.stride()[: len(plan.batch)]) or cotangent._is_zerotensor():
+        return Mode.DENSE, _empty(plan, form).copy_(cotangent)
+    return Mode.SHARED, cotangent[(0,) * len(plan.batch)].contiguous()
 
 
 def _torch_backward(
@@ -197,7 +216,7 @@ def _torch_backward(
     with torch.enable_grad():
         # Views keep the partial derivatives apart when one operand is, or was computed from, another.
         operands = [x.view_as(x) if i in wanted else x for i, x in enumerate(operands)]
-        outputs = torch_rows.evaluate(plan.formula, operands, plan.batch, plan.layout.width, plan.stored)
+        outputs = torch_rows.evaluate(plan.formula, operands, plan.batch, plan.layout.width, plan.stored, plan.keepdim)
     reached = [i for i, y in enumerate(outputs) if y.requires_grad]
     return torch.autograd.grad(
         [outputs[i] for i in reached],

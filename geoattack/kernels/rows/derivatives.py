@@ -37,6 +37,7 @@ _RULES: dict[str, Callable[..., tuple[Value | None, ...]]] = {
 # When a value reaches an output: in any one of these cases, each a set of conditions that must all hold.
 Cases = set[frozenset[Value]]
 _ALWAYS: Cases = {frozenset()}
+_PLAIN = ("input", "add", "sub", "mul", "neg")
 
 
 def gradients(outputs: Sequence[Value], cotangents: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
@@ -81,6 +82,11 @@ def gate_branches(outputs: Sequence[Value]) -> list[Value]:
     return rewrite(outputs, rule)
 
 
+def _is_plain(x: Value) -> bool:
+    """An input, or a total of inputs' sums and products. A zero gradient stays zero in it, so it holds no gate."""
+    return x.op == "input" or (x.op == "total" and all(y.op in _PLAIN for y in ordered(x.args)))
+
+
 class _Liveness:
     """The cases in which each value's gradient can be other than zero."""
 
@@ -101,7 +107,7 @@ class _Liveness:
 
     def _reach(self, x: Value, cases: Cases) -> None:
         cases = self.cases[x] | (cases if x.is_row else set(map(self._for_any_element, self._sorted(cases))))
-        self.cases[x] = _ALWAYS if x.op == "input" else {case for case in cases if not any(c < case for c in cases)}
+        self.cases[x] = _ALWAYS if _is_plain(x) else {case for case in cases if not any(c < case for c in cases)}
 
     def _for_any_element(self, case: list[Value]) -> frozenset[Value]:
         """A scalar serves the whole row, so it is live if it is for one element."""

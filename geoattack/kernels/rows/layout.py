@@ -25,7 +25,7 @@ class Layout:
     width: int  # of a row, without a point's head
     inner: int
     order: Shape  # the axes, outermost in memory first
-    tensors: dict[str, tuple[Shape, Shape]]  # for each kind, a dense operand's shape and strides
+    tensors: dict[str, tuple[Shape, Shape]]  # shape and strides by kind; "bare" is a scalar without a last axis
 
 
 def length(kind: str, width: int) -> int:
@@ -52,4 +52,5 @@ def choose_layout(batch: Shape, width: int, candidates: Sequence[tuple[Shape, Sh
                 break
     shapes = {kind: (*batch, length(kind, width)) for kind in ("scalar", "row", "point")}
     inner = prod(batch[axis] for axis in order[order.index(len(batch)) + 1 :])
-    return Layout(prod(batch), width, inner, order, {k: (s, dense_strides(s, order)) for k, s in shapes.items()})
+    tensors = {kind: (shape, dense_strides(shape, order)) for kind, shape in shapes.items()}
+    return Layout(prod(batch), width, inner, order, {**tensors, "bare": (batch, tensors["scalar"][1][:-1])})

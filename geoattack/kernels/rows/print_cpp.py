@@ -6,7 +6,7 @@ from pathlib import Path
 
 from geoattack.kernels.rows.formula import Formula, formulas_in, variables
 from geoattack.kernels.rows.graph import Value, ordered
-from geoattack.kernels.rows.program import Program, program
+from geoattack.kernels.rows.program import Program, program, scalar_parameters
 
 _FORMS = {
     "add": "{} + {}",
@@ -38,7 +38,7 @@ def backward_variants(formula: Formula) -> list[tuple[int, ...]]:
 def kernel_source(formula: Formula, wanted: tuple[int, ...] | None) -> tuple[str, str]:
     """A kernel's exported symbol and its source. The symbol ends in a hash of the code, so a stale build lacks it."""
     printer = _Printer(program(formula, wanted, _MAPPED))
-    body = printer.struct(formula.float64)
+    body = printer.struct(formula.float64, scalar_parameters(formula))
     symbol = f"rows_{formula.name}_{sha256(body.encode()).hexdigest()[:16]}"
     return symbol, f"namespace {{\nstruct {symbol}_code {{\n{body}\n}};\n}}\nEXPORT_KERNEL({symbol}, {symbol}_code);\n"
 
@@ -77,24 +77,30 @@ class _Printer:
             self.first_sweep |= {x: k for x in mapped if x.is_row}
 
         handed_on = [x for values in [*program.sweeps, *program.mapped, *self.elements] for x in values]
+        handed_on += [x.args[0] for values in program.mapped for x in values if x.args[0] in program.uniform]
         handed_on += [x for values in program.scalars for user in values for x in user.args if x not in values]
         for x in handed_on:
             if not x.is_row and x.op != "constant":
                 self.slots.setdefault(x, len(self.slots) + len(self.output_slots))
 
-    def struct(self, float64: bool) -> str:
+    def struct(self, float64: bool, parameters: list[int]) -> str:
+        unread = sum(1 << slot for x, slot in self.slots.items() if x not in self.names)
         inputs, outputs = ("".join(k[0] for k in ks) for ks in (self.program.input_kinds, self.program.output_kinds))
         lines = [
             f'static constexpr Signature kSignature{{"{inputs}", "{outputs}", {str(float64).lower()}, '
-            f"{len(self.slots) + len(self.output_slots)}, {len(self.kept)}, {len(self.names)}}};"
+            f"{len(self.slots) + len(self.output_slots)}, {len(self.kept)}, {len(self.names)}, "
+            f"{unread}, {sum(1 << i for i in parameters)}}};"
         ]
         calls = []
+        if uniform := self.program.uniform:
+            lines += self._scalar_section("uniform", uniform, [(i, x) for i, x in self.output_slots if x in uniform])
+            calls.append("if (!tile.has_uniform) uniform<typename Sweep::Number>(tile);")
         for k, (scalars, targets) in enumerate(zip(self.program.scalars, self.program.sweeps, strict=True)):
             last = k == len(self.program.sweeps) - 1
             results = [(slot, x) for slot, x in self.output_slots if x in scalars or (last and self._is_given(x))]
             results += [(self.slots[x], x.args[0]) for x in self.program.mapped[k] if not x.is_row]
             if scalars or results:
-                lines += self._scalar_section(k, scalars, results)
+                lines += self._scalar_section(f"scalars{k}", scalars, results)
                 calls.append(f"scalars{k}<typename Sweep::Number>(tile);")
             if self.elements[k]:
                 lines += self._sweep_section(k, targets)
@@ -116,11 +122,11 @@ class _Printer:
             return self._define(x, f"P({repr(x.number).replace('inf', 'INFINITY').replace('nan', 'NAN')})")
         return self._define(x, f"rows.get({self.slots[x]})")
 
-    def _scalar_section(self, k: int, scalars: list[Value], results: list[tuple[int, Value]]) -> list[str]:
+    def _scalar_section(self, name: str, scalars: list[Value], results: list[tuple[int, Value]]) -> list[str]:
         values = ordered([*scalars, *(x for _, x in results)], lambda x: x in scalars)
         stores = [(self.slots[x], x) for x in scalars if x in self.slots] + results
         return [
-            f"template <class T> [[gnu::noinline]] static void scalars{k}(const Tile& tile) {{",
+            f"template <class T> [[gnu::noinline]] static void {name}(const Tile& tile) {{",
             " using P = Pack<T>;",
             " for (Across<T> rows(tile); rows.more(); rows.next()) {",
             *(self._define(x) if x in scalars else self._fetch(x) for x in values),
@@ -145,11 +151,11 @@ class _Printer:
                     body.append(self._define(x, f"rows.read({name}_at, j)"))
             else:
                 body.append(self._define(x))
-        for x in targets:
-            if not x.is_row:
-                before.append(f"  P {self.names[x]}(0);")
-                body.append(f"  rows.add({self.names[x]}, j, {self.names[x.args[0]]});")
-                after.append(f"  rows.set_total({self.slots[x]}, {self.names[x]});")
+        totals = [x for x in targets if not x.is_row]
+        for x in totals:
+            before.append(f"  P {self.names[x]}(0);")
+            body.append(f"  rows.template add<{len(totals)}>({self.names[x]}, j, {self.names[x.args[0]]});")
+            after.append(f"  rows.template set_total<{len(totals)}>({self.slots[x]}, {self.names[x]});")
         for x in self.program.mapped[k]:
             if x.is_row:
                 before.append(f"  const auto {self.names[x]}_at = rows.kept({self.kept[x]});")
@@ -161,11 +167,12 @@ class _Printer:
         return [
             f"template <class Sweep> static void sweep{k}(const Tile& tile) {{",
             " using P = Pack<typename Sweep::Number>;",
-            " for (Sweep rows(tile); rows.more(); rows.next()) {",
+            f" Stream streams[{len(self.streams) + len(self.output_streams)}];",
+            " for (Sweep rows(tile, streams); rows.more(); rows.next()) {",
             *before,
-            "  for (Index j = 0; j < rows.end; j += rows.step) {",
+            "  rows.each([&](auto j) __attribute__((always_inline)) {",
             *(" " + line for line in body),
-            "  }",
+            "  });",
             *after,
             " }\n}",
         ]

@@ -57,6 +57,7 @@ class _Printer:
         if self.strided:
             lines += ["outer = row // inner", "within = row - outer * inner"]
         lines += [self._define(x) for x in self.names if not x.is_row and not x.args]
+        lines += map(self._define, self.program.uniform)
         for scalars, targets in zip(self.program.scalars, self.program.sweeps, strict=True):
             lines += map(self._define, scalars)
             lines += self._sweep(targets) if targets else []

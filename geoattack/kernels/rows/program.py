@@ -1,11 +1,12 @@
 """What one kernel computes, in the few operations that C++ and Triton provide, split into sweeps along the row."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from geoattack.kernels.rows.derivatives import gradients
 from geoattack.kernels.rows.formula import Formula, group, variables
-from geoattack.kernels.rows.graph import Value, ordered, rewrite, spread, where, with_args
+from geoattack.kernels.rows.graph import Value, lift, ordered, rewrite, spread, where, with_args
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Program:
     input_kinds: tuple[str, ...]
     output_kinds: tuple[str, ...]
     outputs: list[Value]  # one for each part
+    uniform: list[Value]  # scalars that follow from the formula's scalar parameters alone, and come first
     # Stage k works out scalars[k], then sweeps along the row for sweeps[k]: totals, and at last the output rows.
     scalars: list[list[Value]]
     sweeps: list[list[Value]]
@@ -25,12 +27,22 @@ def program(formula: Formula, wanted: tuple[int, ...] | None, mapped_ops: Collec
     The backward kernel reads the inputs and then the outputs' gradients, and recomputes all else.
     """
     input_kinds, output_kinds, outputs = formula.input_kinds, formula.output_kinds, formula.outputs
+    operands = group(input_kinds, formula.inputs)
     if wanted is not None:
-        operands = group(input_kinds, formula.inputs)
         input_kinds, output_kinds = input_kinds + output_kinds, tuple(input_kinds[i] for i in wanted)
         cotangents = variables(input_kinds)[len(formula.inputs) :]
         outputs = gradients(outputs, cotangents, [part for i in wanted for part in operands[i]])
     outputs = rewrite(outputs, _lower)
+    if wanted is not None:
+        outputs = _share_divisions(outputs)
+    fixed = {operands[i][0] for i in scalar_parameters(formula)}
+    uniform = []
+    for value in ordered(outputs):
+        if value.op == "constant":
+            fixed.add(value)
+        elif value.args and not value.is_row and value.op not in mapped_ops and fixed.issuperset(value.args):
+            fixed.add(value)
+            uniform.append(value)
 
     stage: dict[Value, int] = {}  # the first that can use each value
     for value in ordered(outputs):
@@ -41,11 +53,27 @@ def program(formula: Formula, wanted: tuple[int, ...] | None, mapped_ops: Collec
             sweeps[k - 1].append(value)
         elif value.op in mapped_ops:
             mapped[k - 1].append(value)
-        elif value.args and not value.is_row:
+        elif value.args and not value.is_row and value not in fixed:
             scalars[k].append(value)
     rows = [x for x in outputs if x.is_row]
     sweeps[max((stage[x] for x in rows), default=0)] += rows
-    return Program(input_kinds, output_kinds, outputs, scalars, sweeps, mapped)
+    return Program(input_kinds, output_kinds, outputs, uniform, scalars, sweeps, mapped)
+
+
+def scalar_parameters(formula: Formula) -> list[int]:
+    return [i for i in formula.parameters if formula.input_kinds[i] == "scalar"]
+
+
+def _share_divisions(outputs: list[Value]) -> list[Value]:
+    """One reciprocal for each scalar that divides several others, as most do in a backward pass."""
+    uses = Counter(x.args[1] for x in ordered(outputs) if x.op == "div" and not x.is_row)
+
+    def rule(value: Value, args: list[Value]) -> Value:
+        if value.op == "div" and uses[value.args[1]] > 1 and args[0] is not lift(1):
+            return args[0] * (1 / args[1])
+        return with_args(value, args)
+
+    return rewrite(outputs, rule)
 
 
 def _odd(x: Value, magnitude: Value) -> Value:

@@ -26,9 +26,9 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 
 
 def evaluate(
-    formula: Formula, operands: Sequence[Any], batch: Shape, width: int, dtype: torch.dtype
+    formula: Formula, operands: Sequence[Any], batch: Shape, width: int, dtype: torch.dtype, keepdim: bool
 ) -> tuple[Tensor, ...]:
-    """The outputs, each of shape (*batch, length) and of the given dtype."""
+    """The outputs, each of shape (*batch, length) and of the given dtype. A scalar is (*batch) without `keepdim`."""
     device = next(x.device for x, kind in zip(operands, formula.input_kinds, strict=True) if kind != "scalar")
     compute = torch.float64 if formula.float64 and device.type != "mps" else working_dtype(dtype)  # MPS has no float64
     inputs: list[Tensor] = []
@@ -54,5 +54,6 @@ def evaluate(
             outputs.append(torch.cat([parts[0].expand(*batch, 1), parts[1].expand(*batch, width)], -1).to(dtype))
         else:
             shape = (*batch, length(kind, width))
-            outputs.append((parts[0] if parts[0].shape == shape else parts[0].expand(shape).clone()).to(dtype))
+            y = (parts[0] if parts[0].shape == shape else parts[0].expand(shape).clone()).to(dtype)
+            outputs.append(y.squeeze(-1) if kind == "scalar" and not keepdim else y)
     return tuple(outputs)

@@ -42,7 +42,8 @@ def launch(
     warps = rows * columns // 128  # four elements for each thread: more would spill registers
     programs = -(-layout.count // rows)
     arguments: list[Any] = [_bits(x) if mode == Mode.NUMBER else x for x, mode in zip(operands, modes, strict=True)]
-    summed = [i for i in range(len(formula.input_kinds), len(modes)) if modes[i] == Mode.SHARED]
+    first_output = len(modes) - len(formula.output_kinds if wanted is None else wanted)
+    summed = [i for i in range(first_output, len(modes)) if modes[i] == Mode.SHARED]
     for i in summed:
         arguments[i] = last.new_empty((programs, *operands[i].shape), dtype=compute)
     with torch.cuda.device_of(last):

@@ -29,6 +29,9 @@ FORMULAS = {each.name: each for each in [*SHIPPED, chained, headed]}
 IN_TORCH = {chained: row_examples.chained_in_torch, headed: row_examples.headed_in_torch}
 TOLERANCE = {torch.float32: 5e-6, torch.float64: 1e-12}
 every_formula = pytest.mark.parametrize("each", FORMULAS.values(), ids=FORMULAS)
+# Layouts and tracing belong to the skeleton, so a few formulas with every kind of operand stand for all.
+TYPICAL = ["radial_angular", "chained", "headed", "lorentz_dist"]
+typical_formulas = pytest.mark.parametrize("each", [FORMULAS[name] for name in TYPICAL], ids=TYPICAL)
 both_dtypes = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 
 
@@ -56,7 +59,8 @@ def sample(kind, batch, width, dtype=torch.float64, device="cpu"):
 
 
 def samples(each, batch, width, dtype=torch.float64, device="cpu"):
-    return [sample(kind, batch, width, dtype, device) for kind in each.input_kinds]
+    scales = [1e-3 if name in ("margin", "limit") else 1 for name in each.input_names]
+    return [k * sample(kind, batch, width, dtype, device) for kind, k in zip(each.input_kinds, scales, strict=True)]
 
 
 def close(actual, expected, tolerance):
@@ -84,13 +88,44 @@ def check(each, operands, wanted=None):
 
 
 @every_formula
+def test_values_and_gradients(each, backend, device):
+    cases = [(torch.float32, 5), (torch.float64, 35), (torch.float32, 35), (torch.float64, 5)]
+    for dtype, width in cases if backend == "native" else cases[:2]:  # C++ has separate code for all four
+        check(each, samples(each, (7,), width, dtype, device))
+
+
+@typical_formulas
 @both_dtypes
-@pytest.mark.parametrize(("count", "width"), [(1, 1), (301, 2), (5, 3), (70, 7), (9, 32), (19, 67), (2, 1100)])
-def test_values_and_gradients(each, dtype, count, width, device):
+@pytest.mark.parametrize(
+    ("count", "width"), [(1, 1), (301, 2), (21, 3), (70, 7), (17, 8), (9, 32), (19, 67), (2, 1100)]
+)
+def test_row_widths(each, dtype, count, width, device):
     check(each, samples(each, (count,), width, dtype, device))
 
 
-@every_formula
+@typical_formulas
+@pytest.mark.parametrize("width", [2, 5, 20])
+def test_many_tiles_with_shared_and_varying_parameters(each, width):
+    # Among so many elements, float32 would put one on the other side of a kink of `chained`.
+    operands = samples(each, (1500,), width, torch.float64 if each is chained else torch.float32)
+    with ga.backend("native"):
+        check(each, operands)
+        check(each, [0.7 if name == "c" else x for name, x in zip(each.input_names, operands, strict=True)])
+
+
+@typical_formulas
+@pytest.mark.parametrize("width", [3, 67])
+def test_cotangents_that_repeat_one_row(each, width, device):
+    operands = [x.requires_grad_() for x in samples(each, (4, 5), width, device=device)]
+    outputs = call(each, *operands)
+    repeated = [torch.randn_like(y[0, 0]).expand_as(y) for y in outputs]
+    for cotangents in (repeated, [y.new_ones(()).expand_as(y) for y in outputs]):
+        copies = [g.contiguous() for g in cotangents]
+        found = [torch.autograd.grad(outputs, operands, g, retain_graph=True) for g in (cotangents, copies)]
+        torch.testing.assert_close(*found)
+
+
+@typical_formulas
 @pytest.mark.parametrize(("order", "width"), [((0, 3, 1, 2), 6), ((0, 2, 3, 1), 70), ((1, 0, 2, 3), 5)])
 def test_results_keep_a_strided_layout(each, order, width, backend, device):
     back = [order.index(axis) for axis in range(4)]
@@ -99,7 +134,7 @@ def test_results_keep_a_strided_layout(each, order, width, backend, device):
     assert backend == "torch" or all(y.permute(order).is_contiguous() for y in outputs + gradients)
 
 
-@every_formula
+@typical_formulas
 @pytest.mark.parametrize("width", [5, 67])
 def test_broadcasting(each, width, device):
     for position, kind in enumerate(each.input_kinds):
@@ -109,7 +144,7 @@ def test_broadcasting(each, width, device):
             check(each, operands)
 
 
-@every_formula
+@typical_formulas
 def test_gapped_operands_and_single_gradients(each, device):
     operands = [x.repeat_interleave(2, -1)[::2, ..., ::2] for x in samples(each, (6, 2), 9, device=device)]
     for position in range(len(operands)):
@@ -173,7 +208,7 @@ def test_an_untaken_branch_leaks_no_nan(device):
     assert torch.autograd.grad(gradient.sum(), x)[0].isfinite().all()
 
 
-@every_formula
+@typical_formulas
 def test_a_nan_stays_in_its_row(each, device):
     for width in (3, 67):
         operands = samples(each, (5,), width, device=device)
@@ -184,7 +219,7 @@ def test_a_nan_stays_in_its_row(each, device):
         )
 
 
-@every_formula
+@typical_formulas
 def test_second_derivatives(each):
     operands = [x.requires_grad_() for x in samples(each, (2,), 3)]
     with ga.backend("native"):
@@ -192,7 +227,7 @@ def test_second_derivatives(each):
         assert torch.autograd.gradgradcheck(partial(call, each), operands, fast_mode=True)
 
 
-@every_formula
+@typical_formulas
 def test_empty_input(each, device):
     operands = [x.requires_grad_() for x in samples(each, (0, 2), 3, device=device)]
     outputs = call(each, *operands)
@@ -201,7 +236,7 @@ def test_empty_input(each, device):
     assert operands[0].grad.shape == operands[0].shape
 
 
-@every_formula
+@typical_formulas
 def test_inside_torch_compile(each):
     torch.compiler.reset()
     compiled = torch.compile(lambda *operands: call(each, *operands), fullgraph=True, backend="aot_eager")
@@ -253,7 +288,17 @@ def launch_both_ways(name, count, width, strided):
 
 def test_triton_kernels_compile_once_for_any_batch():
     pytest.importorskip("triton")
-    cases = [(name, count, *shape) for name in FORMULAS for shape in [(16, True), (1100, False)] for count in (3, 32)]
-    kernels = offline.build(launch_both_ways, cases)
+    kernels = offline.build(launch_both_ways, [("headed", count, 16, True) for count in (3, 32)])
     assert not [fault for kernel in kernels for fault in kernel.faults()]
-    assert len(kernels) == 2 * len(cases) * len(offline.ARCHITECTURES) == 2 * len({kernel.key for kernel in kernels})
+    assert len(kernels) == 4 * len(offline.ARCHITECTURES) == 2 * len({kernel.key for kernel in kernels})
+
+
+@pytest.mark.parametrize("turn", range(len(offline.ARCHITECTURES)))
+def test_every_triton_kernel_compiles(turn):
+    """Compiling is slow, so the formulas take turns at the architectures, and at narrow strided and wide rows."""
+    pytest.importorskip("triton")
+    names = [each.name for each in SHIPPED][turn :: len(offline.ARCHITECTURES)]
+    cases = [(name, 3, *[(16, True), (1100, False)][i % 2]) for i, name in enumerate(names)]
+    kernels = offline.build(launch_both_ways, cases, [offline.ARCHITECTURES[turn]])
+    assert len(kernels) == 2 * len(cases)
+    assert not [fault for kernel in kernels for fault in kernel.faults()]

@@ -196,6 +196,8 @@ def _attack(
             return victim.hand_back(x.clone())
 
         ball = threat.ball(x, reach=(radius + size).max().item())
+        # Far enough out, points are more than a model's dtype can hold, and a larger budget would do less harm.
+        radius, size = radius.clamp(max=ball.widest), size * (ball.widest / radius).clamp(max=1)
         if not (criterion or readout or isinstance(y, Objective)):
             readout = LogProbabilities()
         victim.readout = victim.readout or readout

@@ -228,7 +228,8 @@ def _unwrap(model: Any) -> tuple[Model, Any]:
 
 
 def _differs(a: Tensor, b: Tensor) -> bool:
-    return not torch.allclose(a, b, rtol=0, atol=1e-6 * a.nan_to_num(0, 0, 0).abs().max().item(), equal_nan=True)
+    typical = a.nan_to_num(0, 0, 0).abs().median().item()  # not the largest, which may be a masked class's −1e9
+    return not torch.allclose(a, b, rtol=1e-6, atol=1e-6 * typical, equal_nan=True)
 
 
 @contextmanager

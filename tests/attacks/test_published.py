@@ -159,3 +159,8 @@ def test_a_wide_ball_is_crossed():
     model, x = ga.models.SPDNet((4, 4), 2, threshold=1e-20).double(), random_spd(5, n=4)
     reached = airm_distance(x, ga.rpgd(model, x, None, eps=12.0))
     assert reached.min() > 11.99 and reached.max() <= 12 * (1 + 1e-6)
+
+
+def test_an_absurd_budget_is_no_weaker():
+    model, x = ga.models.SPDNet((6, 6), 3), random_spd(30, n=6).float()
+    assert (model(ga.rpgd(model, x, None, eps=1e4)).argmax(1) != model(x).argmax(1)).all()

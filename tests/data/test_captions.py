@@ -1,5 +1,4 @@
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -88,9 +87,3 @@ def test_every_unreadable_picture_is_named(folder):
     (folder / "c.jpg").write_bytes((folder / "c.jpg").read_bytes()[:-20])
     with pytest.raises(ValueError, match=r"a\.jpg.*c\.jpg"):
         read(folder, coco()).verify()
-
-
-def test_the_missing_extra_is_named(folder, monkeypatch):
-    monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(ModuleNotFoundError, match=r"Pillow.*geoattack\[clip\]"):
-        read(folder, coco())

@@ -20,6 +20,7 @@ class Ball(PerSample, ABC):
     """The places that each sample may go. Sizes and radii are float64 (batch,)."""
 
     longest_step = math.inf  # beyond it a step gains nothing, or leaves what the dtype can hold
+    widest = math.inf  # the largest radius that is worth searching
 
     def __init__(self, x: Tensor) -> None:
         self.x = x

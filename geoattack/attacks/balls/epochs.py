@@ -26,7 +26,7 @@ class EpochBall(Ball):
     round the identity, and the state is the filtered epoch followed by that ball's own state.
     """
 
-    longest_step = AffineInvariantBall.longest_step
+    longest_step, widest = AffineInvariantBall.longest_step, AffineInvariantBall.widest
 
     def __init__(self, x: Tensor, reach: float) -> None:
         super().__init__(x)

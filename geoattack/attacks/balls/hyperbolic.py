@@ -37,7 +37,7 @@ class HyperbolicBall(Ball):
     def __init__(self, x: Tensor, c: float) -> None:
         super().__init__(x)
         self.c, self.dtype, self.center = c, torch.float64, x.double()
-        self.longest_step = 4 / c**0.5
+        self.longest_step, self.widest = 4 / c**0.5, 12 / c**0.5
 
     def point(self, state: State) -> Tensor:
         return self._round(state[0])

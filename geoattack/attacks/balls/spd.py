@@ -65,7 +65,7 @@ class AffineInvariantBall(SPDBall):
     rootᵀ·root is well conditioned whatever the data's unit or condition number, so float32 is enough for the steps.
     """
 
-    longest_step = 4
+    longest_step, widest = 4, 25
 
     def __init__(self, x: Tensor, reach: float) -> None:
         super().__init__(x)

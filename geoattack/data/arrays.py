@@ -36,7 +36,7 @@ def read_arrays(path: Path, options: Options) -> Contents:
         y_key = _only(list(others), "labels", "y_key")
     found = None
     if y_key is not None:
-        table = _table({key: value for key, value in others.items() if key != y_key})
+        table = _table({key: value for key, value in others.items() if key != y_key}, x.shape)
         found = labels.parse(_get(variables, y_key, "y_key"), table, options)
     x, kind = arrange(x, None if found is None else len(found.values), options, matlab=path.suffix.lower() == ".mat")
     if groups is not None and len(groups) != len(x):
@@ -118,9 +118,11 @@ def _could_label(value: np.ndarray, x_shape: tuple[int, ...]) -> bool:
     return any(labels.is_one_hot(value, axis) and value.shape[1 - axis] in x_shape for axis in (0, 1))
 
 
-def _table(variables: Variables) -> list[str] | None:
+def _table(variables: Variables, x_shape: tuple[int, ...]) -> list[str] | None:
+    """The list of classes. A variable of that name may instead hold their count, or each sample's class."""
     keys = _named(variables, _TABLES)
     tables = [labels.as_column(_get(variables, key, "y_key")) for key in keys]
+    tables = [table for table in tables if not (table.size in x_shape and len(np.unique(table)) < table.size)]
     names = {tuple(map(str, table.tolist())) for table in tables if table.size > 1 or table.dtype.kind == "U"}
     if len(names) > 1:
         raise DataError(f"its lists of classes, {listed(keys)}, disagree")

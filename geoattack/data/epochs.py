@@ -14,7 +14,7 @@ _POTENTIALS = {"eeg", "ecog", "seeg", "dbs", "emg"}
 def read_epochs(path: Path, options: Options) -> Contents:
     """Good data channels only. Labels are the events, or with `y_key` a column of the metadata."""
     options.refuse("x_key", "labels", "sample_axis", "channel_axis", "size", "pixel_max", because="MNE epochs")
-    with parsing("an MNE epochs file"):
+    with parsing("an MNE epochs file", extra="mne"):
         import mne
 
         options.check_size(path.stat().st_size)

@@ -12,7 +12,7 @@ from geoattack.data.options import DataError, Options, listed, option, split_nam
 from geoattack.data.trees import Name, Tree, open_tree
 
 # Pictures that Pillow does not open for us. Passing over them would drop samples in silence.
-_OTHER_PICTURES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".jfif")
+_OTHER_PICTURES = (".heic", ".heif", ".avif", ".jxl", ".jp2")
 
 
 def read_images(path: Path, options: Options) -> Contents:
@@ -20,7 +20,8 @@ def read_images(path: Path, options: Options) -> Contents:
     options.refuse(*inapplicable, because="a folder or archive of images")
     with open_tree(path, options) as tree:
         names = sorted(n for n in tree.files if n[-1].lower().endswith(pictures.SUFFIXES + _OTHER_PICTURES))
-        tiny, batches = tree.folders_holding("wnids.txt"), tree.folders_holding(*cifar.MARKERS)
+        tiny = tree.folders_holding("wnids.txt")
+        batches = [root for root in tree.folders_holding(*cifar.MARKERS) if not _under(root, names)]
         if len(sets := tiny + batches) > 1:
             raise DataError(f"it holds several data sets ({listed('/'.join(root) for root in sets)}); name one")
         if batches:
@@ -33,11 +34,15 @@ def read_images(path: Path, options: Options) -> Contents:
         return Contents(_decode(tree, names, options), "images", labels)
 
 
+def _under(folder: Name, names: list[Name]) -> list[Name]:
+    return [name for name in names if name[: len(folder)] == folder]
+
+
 def _tiny_imagenet(tree: Tree, root: Name, names: list[Name], options: Options) -> tuple[list[Name], Labels]:
     """The test images have no public labels, so papers test on val. Classes are sorted, as `ImageFolder` has them."""
     split = options.pick_split(["train", "val"])
     depth = len(root) + 1
-    names = [name for name in names if name[:depth] == (*root, split)]
+    names = _under((*root, split), names)
     table = sorted(tree.lines((*root, "wnids.txt")))
     wnids = {name[-1]: name[depth] for name in names}  # train, and a val that was sorted into class folders
     if (annotations := (*root, split, "val_annotations.txt")) in tree.files:
@@ -61,7 +66,9 @@ def _class_folders(names: list[Name], options: Options) -> tuple[list[Name], Lab
         depth += 1  # the folder that an archive wraps round everything
     chosen = names
     splits = {name: split_named(name[depth]) for name in names if len(name) > depth + 1}
-    if present := set(filter(None, splits.values())):
+    present = set(filter(None, splits.values()))
+    # Beside car/ and ship/, a train/ that holds its pictures directly is a class.
+    if present and (None not in splits.values() or any(splits[name] and len(name) > depth + 2 for name in splits)):
         if None in splits.values():
             folders = sorted({name[depth] for name in splits})
             raise DataError(f"its folders {listed(folders)} mix splits with other names; name the split's own folder")

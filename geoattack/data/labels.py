@@ -73,21 +73,24 @@ def to_indices(parts: Sequence[Labels], options: Options) -> Indexed:
 def _from_names(labels: Labels, options: Options) -> Indexed:
     names = labels.values.tolist()
     order = labels.table or names  # sorted, as scikit-learn and torchvision number them
-    if all(map(_NUMERAL.fullmatch, order)):  # folders called 0, 1, 2
-        numbers = [int(float(name)) for name in order]
-        if numbers != sorted(numbers) and options.first_label is None and not _are_numerals(options.classes):
+    numbers = _codes(order)
+    if numbers is None:
+        options.refuse("first_label", because="labels that are names")
+    elif options.first_label is not None or _codes(options.classes) is None:  # folders called 0, 1, 2
+        if numbers != sorted(numbers) and options.first_label is None:
             raise DataError(
                 "the classes are named by numbers, which some programs sort as text (10 before 2); "
                 f"to read them as numbers give {option('first_label')}, or {_LIST_THEM}"
             )
-        return _from_numbers(Labels(labels.values.astype(float).astype(np.int64)), options)
-    options.refuse("first_label", because="labels that are names")
+        distinct, inverse = np.unique(np.array(_codes(names)), return_inverse=True)
+        indices, classes = _from_numbers(Labels(distinct), options)
+        return indices[inverse], classes
     return _by_name(names, order, options)
 
 
 def _from_events(labels: Labels, options: Options) -> Indexed:
     order = [name for _, name in sorted(labels.events.items())]
-    if options.first_label is not None or _are_numerals(order) or _are_numerals(options.classes):
+    if options.first_label is not None or _codes(order) or _codes(options.classes):
         return _from_numbers(Labels(labels.values), options)
     if options.classes is None and options.n_classes == len(order) and order != sorted(order):
         raise DataError(
@@ -100,23 +103,36 @@ def _from_events(labels: Labels, options: Options) -> Indexed:
 def _from_numbers(labels: Labels, options: Options) -> Indexed:
     values, table = labels.values, labels.table
     first = labels.first if options.first_label is None else options.first_label
-    names = table or options.classes
-    if first is None and names and _are_numerals(names):
-        codes = [int(float(name)) for name in names]
-        # A file's table of codes may be indexed by its labels, or hold the labels themselves.
-        if table is None or (set(values) <= set(codes) and (codes == sorted(codes) or values[-1] > len(codes))):
-            return _by_name(list(map(str, values)), list(map(str, codes)), options)
     count = len(table) if table else _class_count(options)
+    if first is None and (codes := _codes(table or options.classes)) and _are_codes(labels, codes):
+        return _by_name(list(map(str, values)), list(map(str, codes)), options)
     if first is None:
         if count == 2 and values.tolist() == [-1, 1]:
             values = (values + 1) // 2
         first = _first_label(values, count)
     indices = values - first
     if indices[0] < 0 or (count is not None and indices[-1] >= count):
-        raise DataError(f"the labels {listed(values)} do not fit {count or 'any'} classes counted from {first}")
-    if table is None:
-        return indices, None if options.classes is None else list(options.classes)
+        raise DataError(f"the labels {listed(values)} do not fit {count or 'the'} classes counted from {first}")
+    classes = table if options.classes is None else list(options.classes)
+    if table is None or (table == classes and options.n_classes in (None, count)):
+        return indices, classes
     return _by_name([table[index] for index in indices], table, options)
+
+
+def _are_codes(labels: Labels, codes: list[int]) -> bool:
+    """Whether the labels are entries of a numeric class list, and not places in it."""
+    values, count = labels.values.tolist(), len(codes)
+    if labels.table is None:  # a model that calls its classes 0, 1, 2 says nothing of how a file counts
+        return codes != list(range(count))
+    if not set(values) <= set(codes):
+        return False
+    firsts = [first for first in (0, 1) if first <= values[0] and values[-1] < count + first]
+    if codes != list(range(count)) and any(codes[value - first] != value for first in firsts for value in values):
+        raise DataError(
+            f"the labels {listed(values)} may be entries of its class list ({listed(codes)}) or places in it; "
+            f"give the label of its first class with {option('first_label')}, or save the data without the list"
+        )
+    return True
 
 
 def _first_label(values: np.ndarray, count: int | None) -> int:
@@ -133,7 +149,7 @@ def _first_label(values: np.ndarray, count: int | None) -> int:
             + f"; give {option('first_label', 0)} or {option('first_label', 1)}"
         )
     raise DataError(
-        f"the labels {listed(values)} are not the indices of {count or 'any'} classes; "
+        f"the labels {listed(values)} are not the indices of {count or 'the'} classes; "
         f"if they are codes, list the code of each of the model's outputs with {option('classes')}"
     )
 
@@ -145,10 +161,8 @@ def _by_name(names: list[str], order: list[str], options: Options) -> Indexed:
             f"the data has {len(order)} classes ({listed(order)}) and the model {options.n_classes}; {_LIST_THEM}"
         )
     classes = order if options.classes is None else list(options.classes)
-    if len(set(classes)) < len(classes):
-        if classes == order and len(names) == len(set(names)) and all(classes.count(name) == 1 for name in names):
-            return np.array([classes.index(name) for name in names]), classes
-        raise DataError(f"the class list repeats {listed(sorted({c for c in classes if classes.count(c) > 1}))}")
+    if repeated := [name for name in names if classes.count(name) > 1]:
+        raise DataError(f"the class list has {listed(repeated)} more than once")
     exact = {name: index for index, name in enumerate(classes)}
     loose = {_spelling(name): index for index, name in enumerate(classes)}
     if len(loose) < len(exact):  # "a" and "A" are different classes here
@@ -157,7 +171,7 @@ def _by_name(names: list[str], order: list[str], options: Options) -> Indexed:
     if unknown := [name for name, index in zip(names, indices, strict=True) if index is None]:
         raise DataError(
             f"the labels {listed(unknown)} are not among the classes {listed(classes)}; "
-            f"{_LIST_THEM}, as the data names them"
+            f"{_LIST_THEM}, as the data names them" + (f", or give {option('first_label')}" if _codes(names) else "")
         )
     return np.array(indices), classes
 
@@ -169,8 +183,9 @@ def _spelling(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
 
 
-def _are_numerals(names: Sequence[str] | None) -> bool:
-    return names is not None and all(map(_NUMERAL.fullmatch, names))
+def _codes(names: Sequence[str] | None) -> list[int] | None:
+    """The names as numbers, if they all are."""
+    return [int(float(name)) for name in names] if names and all(map(_NUMERAL.fullmatch, names)) else None
 
 
 def _class_count(options: Options) -> int | None:

@@ -43,7 +43,7 @@ def arrange(x: np.ndarray, n_labels: int | None, options: Options, *, matlab: bo
         raise DataError(f"samples of shape {x.shape[1:]} are not all symmetric matrices; check {option('kind')}")
     if kind == "epochs":
         x = np.moveaxis(x, channels or _electrode_axis(x, options), 1)
-    return x.astype(np.promote_types(x.dtype, np.float32), copy=False), kind
+    return x.astype(np.float32 if np.can_cast(x.dtype, np.float32) else np.float64, copy=False), kind
 
 
 def _axis(name: str, axis: int, x: np.ndarray) -> int:
@@ -137,7 +137,7 @@ def _pixels(x: np.ndarray, options: Options) -> np.ndarray:
         raise DataError(f"the pixels run from {low:g} to {high:g}; give the value of white with {option('pixel_max')}")
     if white == 255 and np.array_equal(levels := x.astype(np.uint8), x):
         return levels
-    return x.astype(np.float64 if x.dtype.kind == "f" and x.itemsize >= 8 else np.float32) / float(white)
+    return np.divide(x, white, dtype=np.float64 if x.dtype.kind == "f" and x.itemsize >= 8 else np.float32)
 
 
 def resized(x: np.ndarray, size: int | None) -> np.ndarray:

@@ -88,13 +88,15 @@ def listed(items: Iterable[object], most: int = 12) -> str:
 
 
 @contextmanager
-def parsing(what: str) -> Iterator[None]:
+def parsing(what: str, extra: str | None = None) -> Iterator[None]:
     """Words a library's failure on a broken file. Between them, the parsers raise every type of exception."""
     try:
         yield
     except (DataError, PermissionError):
         raise
     except ModuleNotFoundError as error:
-        raise DataError(f"reading {what} needs the package {error.name}: pip install {error.name}") from error
+        if extra is None:
+            raise
+        raise DataError(f"reading {what} needs {error.name}, which comes with the extra geoattack[{extra}]") from error
     except Exception as error:
         raise DataError(f"it is truncated, damaged or not {what} ({type(error).__name__}: {error})") from error

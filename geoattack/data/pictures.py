@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 # Named, because Pillow hands some other formats (EPS) to an outside interpreter.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 
 
 def open_rgb(source: str | os.PathLike[str] | IO[bytes], name: str | None = None) -> Image.Image:

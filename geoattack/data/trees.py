@@ -87,7 +87,8 @@ def _tar_files(tar: tarfile.TarFile, options: Options) -> dict[str, tuple[int, C
             if member.isfile() or member.islnk():
                 files[member.name] = member.size, partial(read, member)
         # tarfile takes a cut between members for the end, and stops short of gzip's checksum.
-        if tar.fileobj.seek(0, os.SEEK_END) < tar.offset + tarfile.BLOCKSIZE:  # type: ignore[call-arg]
+        tar.fileobj.seek(0, os.SEEK_END)  # type: ignore[call-arg]
+        if tar.fileobj.tell() < tar.offset + tarfile.BLOCKSIZE:
             raise EOFError("the end-of-archive mark is missing")
     return files
 

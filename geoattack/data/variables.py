@@ -86,7 +86,7 @@ def _shape(value: Any) -> tuple[int, ...]:
 
 
 def read_mat(path: Path, options: Options) -> Variables:
-    with parsing("a MATLAB file"):
+    with parsing("a MATLAB file", extra="hdf5"):
         from scipy.io import matlab
 
         version = matlab.matfile_version(path)[0]

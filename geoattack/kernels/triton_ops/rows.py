@@ -46,9 +46,10 @@ def launch(
     summed = [i for i in range(first_output, len(modes)) if modes[i] == Mode.SHARED]
     for i in summed:
         arguments[i] = last.new_empty((programs, *operands[i].shape), dtype=compute)
+    options = {"num_warps": warps, "maxnreg": 255}  # left to guess a limit, the assembler spills a few registers
     with torch.cuda.device_of(last):
         kernel(formula, wanted, modes, strided, compute == torch.float64)[(programs,)](
-            *arguments, layout.count, layout.inner, WIDTH=layout.width, ROWS=rows, COLUMNS=columns, num_warps=warps
+            *arguments, layout.count, layout.inner, WIDTH=layout.width, ROWS=rows, COLUMNS=columns, **options
         )
     for i in summed:
         operands[i].copy_(arguments[i].sum(0))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from geoattack.evaluation.pages.document import Page
 
 FORMAT, FORMAT_VERSION = "geoattack retrieval report", 1
-Direction = Literal["text_to_image", "image_to_text"]
+_SHORT = {"text_to_image": "T2I", "image_to_text": "I2T"}
 Recalls = dict[str, dict[int, Figure]]  # by direction, then by k
 
 
@@ -110,7 +110,7 @@ class RetrievalReport(Illustrated):
     def __rich__(self) -> Group:
         settings = ", ".join(f"{name}={value}" for name, value in self.settings.items())
         heading = f"{self.images} images and {self.captions} captions, with 95% intervals in brackets. {settings}"
-        return Group(_plain(heading), *self.tables())
+        return Group(_plain(heading), "T2I is text to image, and I2T image to text.\n", *self.tables())
 
     def __str__(self) -> str:
         text = io.StringIO()
@@ -124,7 +124,7 @@ class RetrievalReport(Illustrated):
 
     def _recall_table(self, title: str, part: Literal["recall", "robust"]) -> Table:
         columns = [(direction, k) for direction, by_k in self.rows[0].recall.items() for k in by_k]
-        table = _table(title, "Attack", "ε", *(f"{direction.replace('_', ' ')} R@{k}" for direction, k in columns))
+        table = _table(title, "Attack", "ε", *(f"{_SHORT[direction]} R@{k}" for direction, k in columns))
         for row in self.rows:
             if recalls := getattr(row, part):
                 table.add_row(*_heading(row), *(_cell(recalls[direction][k], 100, ".1f") for direction, k in columns))
@@ -172,4 +172,4 @@ def _heading(row: Row) -> tuple[Text, str]:
 
 def _cell(figure: Figure, scale: int, style: str) -> str:
     value, low, high = (format(scale * number, style) for number in figure)
-    return f"{value} ({low}–{high})"
+    return f"{value}\n({low}–{high})"

@@ -4,7 +4,6 @@ import torch
 
 import geoattack as ga
 
-
 torch.manual_seed(0)
 data = ga.data.emg()
 train, test = (torch.linalg.cholesky(x) @ torch.randn(len(x), 8, 250) for x in (data.x_train, data.x_test))

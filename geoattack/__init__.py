@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from geoattack.attacks.named import rpgd as rpgd
     from geoattack.attacks.named import spd_rpgd_attack as spd_rpgd_attack
     from geoattack.attacks.nearest import min_distance as min_distance
+    from geoattack.attacks.retrieval import retrieval_objective as retrieval_objective
     from geoattack.evaluation.certificates import certify as certify
     from geoattack.evaluation.pages.traces import plot_recording as plot_recording
     from geoattack.evaluation.report import Report as Report
-    from geoattack.evaluation.verdict import evaluate as evaluate
-    from geoattack.attacks.retrieval import retrieval_objective as retrieval_objective
     from geoattack.evaluation.retrieval import evaluate_retrieval as evaluate_retrieval
     from geoattack.evaluation.retrieval_report import RetrievalReport as RetrievalReport
+    from geoattack.evaluation.verdict import evaluate as evaluate
     from geoattack.geometry import lorentz as lorentz
     from geoattack.geometry import poincare as poincare
     from geoattack.geometry import spd as spd

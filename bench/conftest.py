@@ -35,7 +35,7 @@ def race(benchmark, contender, request):
             start = time.perf_counter()
             finished()
             once = time.perf_counter() - start
-            rounds = max(1 if once > 2 else 5, min(2000, int(0.5 / once)))
+            rounds = max(3 if once > 2 else 5, min(2000, int(0.5 / once)))
         benchmark.group = work
         result = benchmark.pedantic(finished, rounds=rounds)
         RESULTS[work][contender] = benchmark.stats["median"]

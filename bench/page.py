@@ -26,7 +26,7 @@ Each row is the median time of one piece of work, and each peer's time divided b
 
 `make bench` prints the ratios. `make bench OPTIONS=--record` keeps them in `bench/results`, from which
 `make performance` writes this page. The real data sets need `GEOATTACK_DATA`. `OPTIONS='-m "not slow"'` leaves out the
-peers that take minutes.
+peers that take minutes. Timings on a shared virtual machine vary by about a fifth from run to run.
 
 ![Speed beside the fastest peer](images/performance.png)
 """
@@ -38,7 +38,7 @@ def duration(seconds):
 
 
 def ratio(value, floor):
-    text = f"{value:.0f}×" if value >= 10 else f"{value:.2g}×"
+    text = f"{value:.0f}×" if value >= 10 else f"{value:.1f}×" if value >= 1.5 else f"{value:.2f}×"
     return f"**{text}**" if value < 0.95 and not floor else text
 
 

@@ -48,10 +48,11 @@ def test_ranking_memory():
 
 
 @beside("the encoder's passes alone")
-def test_attack_overhead(race, contender):
+@pytest.mark.parametrize("batch", [4, 32])
+def test_attack_overhead(race, contender, batch):
     """A small batch is the hard case: the cost of a step's pass over the gallery is shared by fewer images."""
     pytest.importorskip("open_clip")
-    batch, steps = (32, 20) if DEVICE == "cuda" else (4, 3)
+    steps = 20 if DEVICE == "cuda" else 3 if batch == 4 else 1
     model = ga.models.HyCoCLIP("S").to(DEVICE).eval().requires_grad_(False)
     x = torch.rand(batch, 3, 224, 224, device=DEVICE)
     objective = ga.retrieval_objective(model, coco_sized()[1], torch.arange(5 * batch).view(batch, 5))

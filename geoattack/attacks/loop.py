@@ -59,9 +59,9 @@ class Problem(PerSample):
                     self._objective = self._objective(output.detach())
                 self.objective.check(output)
                 self._checked = True
-            loss = self.objective.loss(output)
+            loss, fooled = self.objective.score(output)
             total = self.objective.total(output, loss, coupled)
-        return Iterate(state, point, output, loss.detach(), self.objective.fooled(output.detach()), total)
+        return Iterate(state, point, output, loss.detach(), fooled, total)
 
     def gradient(self, iterate: Iterate, retain: bool = False) -> Tensor:
         return self.watch(self.victim.gradient(iterate.total, iterate.point, retain=retain))

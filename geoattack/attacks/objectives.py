@@ -23,6 +23,10 @@ class Objective(PerSample, ABC):
     def check(self, output: Tensor) -> None:
         """Raise if the model's output does not suit this objective."""
 
+    def score(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """`loss` and `fooled` together, for an objective whose two answers share costly work."""
+        return self.loss(output), self.fooled(output.detach())
+
     def total(self, output: Tensor, loss: Tensor, coupled: bool) -> Tensor:
         """The number to differentiate. If samples are `coupled`, their weights in it matter, and it ranks batches."""
         return loss.sum()

@@ -1,5 +1,6 @@
 """Objectives for image-text retrieval. The model returns image embeddings, and the captions' are fixed."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -83,15 +84,25 @@ class _Retrieval(Objective):
         require_embeddings(space, output.detach(), "image")
         self.gallery, self.own = _Gallery(space, captions.to(output.device)), self.own.to(output.device)
 
+    def score(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        table = self.gallery.space.cdist(output, self.gallery.captions)  # a pass over the whole gallery, so only one
+        return self._loss(table), self._fooled(*self._split(table.detach()))
+
+    def loss(self, output: Tensor) -> Tensor:
+        return self.score(output)[0]
+
     def fooled(self, output: Tensor) -> Tensor:
-        own, rivals = self._distances(output)
-        return (rivals <= own.amin(1, keepdim=True)).sum(1) >= self.k
+        return self.score(output)[1]
 
     def representation(self, output: Tensor) -> Tensor:
         return self.gallery.space.to_tangent(output)
 
-    def _distances(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        return self._split(self.gallery.space.cdist(output, self.gallery.captions))
+    @abstractmethod
+    def _loss(self, table: Tensor) -> Tensor:
+        """From each image's distance to every caption."""
+
+    def _fooled(self, own: Tensor, rivals: Tensor) -> Tensor:
+        return (rivals <= own.amin(1, keepdim=True)).sum(1) >= self.k
 
     def _split(self, table: Tensor) -> tuple[Tensor, Tensor]:
         """Each image's own entries (batch, most) and its rivals' (batch, M), with infinity in the gaps."""
@@ -107,30 +118,28 @@ class GalleryRetrieval(_Retrieval):
     mean of the two losses.
     """
 
-    def loss(self, output: Tensor) -> Tensor:
-        own, rivals = self._distances(output)
+    def _loss(self, table: Tensor) -> Tensor:
+        own, rivals = self._split(table)
         return _mean(own) - _mean(rivals.topk(min(self.k, rivals.shape[1]), largest=False).values) / 2
 
 
 class BatchRetrieval(_Retrieval):
     """Cross-entropy over inner products, without a temperature, in the form of `CrossEntropy` that does not vanish."""
 
-    def loss(self, output: Tensor) -> Tensor:
-        space, captions = self.gallery
-        own, rivals = self._split(-space.inner_at(space.cdist(output, captions).double()))
+    def _loss(self, table: Tensor) -> Tensor:
+        own, rivals = self._split(-self.gallery.space.inner_at(table.double()))
         return _softmin(own) - _softmin(rivals)
 
 
 class TargetedRetrieval(_Retrieval):
     """How much nearer the nearest target is than the nearest other caption."""
 
-    def loss(self, output: Tensor) -> Tensor:
-        targets, rivals = self._distances(output)
+    def _loss(self, table: Tensor) -> Tensor:
+        targets, rivals = self._split(table)
         return _mean(rivals.amin(1, keepdim=True)) - targets.amin(1)
 
-    def fooled(self, output: Tensor) -> Tensor:
-        targets, rivals = self._distances(output)
-        return targets.amin(1) < rivals.amin(1)
+    def _fooled(self, own: Tensor, rivals: Tensor) -> Tensor:
+        return own.amin(1) < rivals.amin(1)
 
 
 _KINDS: dict[str, type[_Retrieval]] = {

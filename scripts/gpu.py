@@ -16,8 +16,9 @@ print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
 
 pytest = [sys.executable, "-m", "pytest", "-q"]
 workers = ["-n", str(min(8, os.cpu_count() or 1))] if find_spec("xdist") else []  # compiling kernels takes the time
+folders = [f"tests/{name}" for name in ("kernels", "attacks", "geometry", "models")]
 tests = subprocess.run(
-    [*pytest, *workers, "tests", "-k", "(triton or cuda) and not offline and not test_triton_compile"]
+    [*pytest, *workers, *folders, "-k", "(triton or cuda) and not offline and not test_triton_compile"]
 )
 benchmarks = subprocess.run(
     [*pytest, "bench", "-m", "not slow", "--record"]

@@ -40,8 +40,11 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
-@torch.compiler.assume_constant_result
 def _rounds_products(device: str) -> bool:
     """Whether the user lets float32 products run in TF32 or bfloat16. The setting is global, so it is left alone."""
     library = {"cpu": torch.backends.mkldnn, "cuda": torch.backends.cuda}.get(device)
     return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")
+
+
+# All that torch.compiler.assume_constant_result does, without the 1.5 s that it takes to import the compiler.
+_rounds_products._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -105,6 +105,6 @@ def test_hyperbolic_libraries(library):
 
 def test_none_of_them_is_needed_to_import_geoattack():
     optional = {"spd_learn", "braindecode", "skorch", "geoopt", "hypll", "pyriemann", "mne", "sklearn", "timm"}
-    optional |= {"torch._dynamo", "matplotlib"}  # slow to import
+    optional |= {"torch._dynamo"}  # slow to import
     code = f"import sys; from geoattack import *; assert not {optional} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -37,6 +37,7 @@ class Task:
     output: str
     hyperbolic: bool
     prover: Prover | None
+    named_classes: int | None  # how many class names the user gave
     attacks: Mapping[str, NamedAttack] | None
 
     def ball(self, x: Tensor) -> Ball:
@@ -57,6 +58,8 @@ def evaluate_batch(task: Task, x: Tensor, y: Tensor | None, seed: int) -> Arrays
         with torch.no_grad():
             clean = verdict(x)
             require_logits(clean)
+            if task.named_classes not in (None, clean.shape[1]):
+                raise ValueError(f"the model has {clean.shape[1]} classes, but {task.named_classes} names were given")
             refuse(clean.isnan(), "gives NaN as the model's output before any attack")
             margin = Margin(clean.argmax(1) if y is None else y.to(x.device), task.targeted)
             margin.check(clean)

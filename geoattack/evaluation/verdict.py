@@ -90,6 +90,7 @@ def evaluate(
         output,
         hyperbolic=output != "tangent" or norm in ("poincare", "lorentz") or _is_hyperbolic(model),
         prover=prover,
+        named_classes=None if classes is None else len(classes),
         attacks=_named(attacks, options),
     )
     with (
@@ -100,8 +101,6 @@ def evaluate(
         arrays, counts, batch_sizes = run_batches(task, x, labels, seed, batch_size, advance, resume, distributed)
 
     class_count = arrays["clean_logits"].shape[1]
-    if classes is not None and len(classes) != class_count:
-        raise ValueError(f"the model has {class_count} classes, but {len(classes)} names were given")
     if groups is not None:
         arrays["groups"] = groups.astype(str)
     arrays["example_rows"] = _example_rows(arrays["labels"], arrays["distance"])

@@ -204,6 +204,8 @@ def test_bad_input_is_named_before_the_work_starts(digits):
             batch_size=8,
             progress=lambda *state: done.append(state),
         )
+    with pytest.raises(ValueError, match="10 classes, but 2 names"):
+        ga.evaluate(model, x, y, [0.1], classes=["a", "b"], batch_size=8, progress=lambda *state: done.append(state))
     assert not done
     for options, message in [({"eps": [-1]}, "eps"), ({"groups": [1]}, "groups"), ({"attacks": ["cw"]}, "each attack")]:
         with pytest.raises(ValueError, match=message):

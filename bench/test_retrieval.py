@@ -7,7 +7,7 @@ import geoattack as ga
 from bench.harness import DEVICE, OURS, beside
 from geoattack.evaluation.ranking import rank
 from geoattack.geometry.embedding import EmbeddingSpace
-from tests.dual_encoders import peak_bytes
+from tests.support import peak_bytes
 
 IMAGES, CAPTIONS, WIDTH = 5000, 25_000, 512
 SPACE = EmbeddingSpace("lorentz")

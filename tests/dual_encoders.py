@@ -1,7 +1,5 @@
 """Tiny dual encoders and captioned pictures, for the tests and benchmarks of retrieval."""
 
-from itertools import accumulate
-
 import numpy as np
 import pytest
 import torch
@@ -72,14 +70,6 @@ def counted_ranks(table, owners):
         torch.tensor([place(column, images == owner) for column, owner in zip(table.T, owners, strict=True)]),
         torch.tensor([place(row, owners == image) for row, image in zip(table, images, strict=True)]),
     )
-
-
-def peak_bytes(run):
-    """The most memory that torch holds, beyond what it held before, while `run` runs."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        run()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
 
 def owners_of(data):

@@ -16,12 +16,11 @@ from tests.dual_encoders import (
     aligned_encoder,
     counted_ranks,
     owners_of,
-    peak_bytes,
     textbook_distances,
     tiny_hycoclip,
     write_pictures,
 )
-from tests.support import shared_path
+from tests.support import peak_bytes, shared_path
 
 DIRECTIONS, EPS = ("text_to_image", "image_to_text"), 7 / 255
 

@@ -6,19 +6,10 @@ from pathlib import Path
 
 from geoattack.kernels.rows.formula import Formula, formulas_in, variables
 from geoattack.kernels.rows.graph import Value, ordered
-from geoattack.kernels.rows.program import Program, program, scalar_parameters
+from geoattack.kernels.rows.program import OPERATORS, Program, program, scalar_parameters
 
 _FORMS = {
-    "add": "{} + {}",
-    "sub": "{} - {}",
-    "mul": "{} * {}",
-    "div": "{} / {}",
-    "neg": "-{}",
-    "lt": "{} < {}",
-    "le": "{} <= {}",
-    "and": "{} & {}",
-    "or": "{} | {}",
-    "not": "~{}",
+    **OPERATORS,
     "where": "where({}, {}, {})",
     "spread": "{}",
     "abs": "abs({})",

@@ -5,19 +5,10 @@ from collections.abc import Sequence
 from geoattack.kernels.rows.formula import PARTS, variables
 from geoattack.kernels.rows.graph import Value, ordered
 from geoattack.kernels.rows.layout import Mode
-from geoattack.kernels.rows.program import Program
+from geoattack.kernels.rows.program import OPERATORS, Program
 
 _FORMS = {
-    "add": "{} + {}",
-    "sub": "{} - {}",
-    "mul": "{} * {}",
-    "div": "{} / {}",
-    "neg": "-{}",
-    "lt": "{} < {}",
-    "le": "{} <= {}",
-    "and": "{} & {}",
-    "or": "{} | {}",
-    "not": "~{}",
+    **OPERATORS,
     "where": "tl.where({}, {}, {})",
     "spread": "{}",
     "expm1": "expm1({})",

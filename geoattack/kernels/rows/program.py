@@ -122,3 +122,18 @@ def _lower(value: Value, args: list[Value]) -> Value:
     if new.op == "div" and new.is_row and not new.args[1].is_row:
         return new.args[0] * (1 / new.args[1])  # one division for the row
     return new
+
+
+# Spelled alike in C++ and Triton.
+OPERATORS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "neg": "-{}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "not": "~{}",
+}

@@ -1,51 +1,18 @@
-"""Times each piece of work beside its peers, in one run, and prints the ratios."""
-
-import time
-from collections import defaultdict
+"""Runs each piece of work beside its peers, and prints the ratios, worst last."""
 
 import pytest
 import torch
 
-from bench.harness import DEVICE, OURS
+from bench.harness import COMPILED, DEVICE, OURS
 from bench.record import record
+from bench.results import Entry, duration
+from bench.timing import measure
 
-RESULTS = defaultdict(dict)  # work -> contender -> median seconds
-SECTIONS = {}  # work -> the file that it comes from
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
-@pytest.fixture
-def race(benchmark, contender, request):
-    """race(work, run) times `run` for this test's contender, and returns its result for the test to check."""
-
-    def timed(work, run):
-        def finished():
-            result = run()
-            if DEVICE == "cuda":
-                torch.cuda.synchronize()
-            return result
-
-        rounds = 1  # a slow peer runs for many seconds, beside which warming up is nothing
-        if contender == OURS or not request.node.get_closest_marker("slow"):
-            finished()  # compiles, and warms the caches
-            start = time.perf_counter()
-            finished()
-            once = time.perf_counter() - start
-            rounds = max(3 if once > 2 else 5, min(2000, int(0.5 / once)))
-        benchmark.group = work
-        result = benchmark.pedantic(finished, rounds=rounds)
-        RESULTS[work][contender] = benchmark.stats["median"]
-        SECTIONS[work] = request.path.stem.removeprefix("test_")
-        return result
-
-    return timed
+ENTRIES = []
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="a few sizes, and neither slow peers nor torch.compile")
     parser.addoption("--record", action="store_true", help="update this machine's file in bench/results")
 
 
@@ -53,12 +20,31 @@ def pytest_configure(config):
     config.option.benchmark_quiet = True  # the table of ratios stands in for a table for each group
 
 
+@pytest.fixture(autouse=True)
+def _prepared(request):
+    if request.config.option.quick and request.node.get_closest_marker("slow"):
+        pytest.skip("not in the quick set")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def race(benchmark, request):
+    """race(subject, setting, {contender: run}, check) calls check(contender, result) for each, and then times them."""
+
+    def run(subject, setting, contenders, check):
+        left_out = COMPILED if request.config.option.quick else None
+        present = {name: run for name, run in contenders.items() if run and name != left_out}
+        section = request.path.stem.removeprefix("test_")
+        ENTRIES.append(Entry(section, subject, setting, measure(benchmark, present, check)))
+
+    return run
+
+
 def pytest_terminal_summary(terminalreporter):
-    write = terminalreporter.write_line
-    terminalreporter.section(f"{DEVICE}, {torch.get_num_threads()} threads: median times, and peer ÷ ours")
-    for work, times in RESULTS.items():
-        if OURS in times:
-            peers = (f"{name} {seconds / times[OURS]:.1f}×" for name, seconds in times.items() if name != OURS)
-            write(f"{work:<62} {1e3 * times[OURS]:>10.3f} ms   {', '.join(peers)}")
-    if terminalreporter.config.option.record and not terminalreporter.stats.get("failed"):
-        write(f"recorded in {record(RESULTS, SECTIONS)}")
+    terminalreporter.section(f"{DEVICE}, {torch.get_num_threads()} threads: our median time, and each other's ÷ ours")
+    for entry in sorted(ENTRIES, key=lambda entry: -(entry.lead or torch.inf)):
+        others = ", ".join(f"{name} {entry.ratio(name):.2f}×" for name in entry.figures if name != OURS)
+        work = f"{entry.subject}: {entry.setting}"
+        terminalreporter.write_line(f"{work:<72} {duration(entry.figures[OURS][0]):>8}  {others}")
+    if terminalreporter.config.option.record:
+        terminalreporter.write_line(f"recorded in {record(ENTRIES)}")

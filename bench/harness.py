@@ -1,36 +1,122 @@
-"""What the benchmark files share."""
+"""What the benchmark files share: the contenders' names, the settings of a grid, and inputs."""
 
 import os
+from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NamedTuple
 
 import pytest
 import torch
 
 import geoattack as ga
-from tests.support import random_spd, real_set
+from tests.support import random_spd, real_set, relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-OURS, FALLBACK = "geoattack", "our torch back end"
+OURS, FALLBACK, COMPILED, COPY = "geoattack", "our torch back end", "the same, compiled", "a plain copy"
 REAL_SETS = {8: "emg_hand_signs", 16: "cho2017_3subjects", 22: "bnci2014_001_s09", 64: "physionet_mi_s001"}
 
 
-def beside(*peers):
-    """Runs a benchmark once for us and once for each peer, named by its `contender` argument."""
-    return pytest.mark.parametrize("contender", [OURS, *peers])
+def peer(module):
+    """A peer's module, or None where it is not installed. `module and run` then leaves its contender out."""
+    return import_module(module) if find_spec(module.partition(".")[0]) else None
 
 
-def on_backend(contender, run):
+def on_fallback(run):
     def forced():
-        with ga.backend("torch" if contender == FALLBACK else "auto"):
+        with ga.backend("torch"):
             return run()
 
     return forced
 
 
+class Setting(NamedTuple):
+    """One column of a grid. `size` is a matrix's order or a row's width."""
+
+    count: int
+    size: int
+    dtype: torch.dtype = torch.float32
+    backward: bool = False
+    one_thread: bool = False
+    quick: bool = False
+    compiled: bool = False  # torch.compile takes seconds for each function, so it runs at real sizes only
+
+    def __str__(self):
+        notes = ["float64"] * (self.dtype == torch.float64) + ["with gradient"] * self.backward
+        return ", ".join([f"{self.count:,} × {self.size}", *notes, *["one thread"] * self.one_thread])
+
+
+def grid(*settings):
+    cases = [pytest.param(s, id=f"{s.count}x{s.size}", marks=[] if s.quick else [pytest.mark.slow]) for s in settings]
+    return pytest.mark.parametrize("setting", cases)
+
+
+@contextmanager
+def threads(setting):
+    before = torch.get_num_threads()
+    torch.set_num_threads(1 if setting.one_thread else before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def race_function(race, name, setting, ours, peers, operands, tolerance, comparable=lambda result: result, copy=False):
+    """Race one differentiable function of tensors. Results are checked against the fallback in float64.
+
+    `comparable` removes what is arbitrary in a result. With `copy`, a copy of the bytes that must move runs too.
+    """
+    operands = [x.to(DEVICE, setting.dtype).clone().requires_grad_(setting.backward) for x in operands]
+    outputs = _as_tuple(ours(*operands))
+    cotangent = torch.randn_like(outputs[0])
+
+    def passes(function, operands=operands):
+        if not setting.backward:
+            return lambda: (function(*operands), ())
+
+        def run():
+            result = function(*operands)
+            first = _as_tuple(result)[0]
+            return result, torch.autograd.grad(first, operands, cotangent.to(first.dtype).view_as(first))
+
+        return run
+
+    exact = [x.detach().double().requires_grad_(setting.backward) for x in operands]
+    expected, expected_gradients = on_fallback(passes(ours, exact))()
+
+    def check(contender, found):
+        if contender == COPY:
+            return
+        own = contender in (OURS, FALLBACK, COMPILED)  # a peer's check only shows that it does the same work
+        pairs = [*zip(_as_tuple(comparable(found[0])), _as_tuple(comparable(expected)), strict=True)]
+        pairs += zip(found[1], expected_gradients, strict=True) if own else []
+        for actual, wanted in pairs:
+            error = relative_error(torch.as_tensor(actual).reshape(1, -1), wanted.reshape(1, -1))
+            assert error < (tolerance if own else 0.05), contender
+
+    contenders = {OURS: passes(ours), **{who: f and passes(f) for who, f in peers.items()}}
+    contenders[FALLBACK] = on_fallback(contenders[OURS])
+    if setting.compiled:
+        torch.compiler.reset()
+        contenders[COMPILED] = on_fallback(passes(torch.compile(ours, dynamic=False)))
+    if copy:
+        read, written = (sum(x.nbytes for x in tensors) for tensors in (operands, outputs))
+        moved = read + written + (2 * read + cotangent.nbytes) * setting.backward
+        source, target = torch.ones(2, moved // 8, device=DEVICE)
+        contenders[COPY] = lambda: target.copy_(source)
+    with threads(setting):
+        race(name, str(setting), contenders, check)
+
+
+def _as_tuple(result):
+    return tuple(result) if isinstance(result, tuple) else (result,)
+
+
 @cache
 def covariances(n, count):
-    """Real matrices where there is a set of this order, else random ones, and a word that says which."""
+    """Real matrices where there is a set of this order, else random ones."""
     if n in REAL_SETS and os.environ.get("GEOATTACK_DATA"):
         x = real_set(REAL_SETS[n])["x"]
-        return x[torch.arange(count) % len(x)].to(DEVICE), "real"
-    return random_spd(count, n=n, condition=1e3).float().to(DEVICE), "random"
+        return x[torch.arange(count) % len(x)].to(DEVICE)
+    return random_spd(count, n=n, condition=1e3).float().to(DEVICE)

@@ -1,4 +1,4 @@
-"""One compact file of current timings for each kind of machine."""
+"""One compact file of current figures for each kind of machine."""
 
 import json
 import platform
@@ -9,11 +9,12 @@ from pathlib import Path
 
 import torch
 
-from bench.harness import DEVICE, OURS
+from bench.harness import DEVICE
+from bench.results import Entry
 from geoattack.kernels.dispatch import describe
 
 FOLDER = Path(__file__).parent / "results"
-PACKAGES = ("torch", "triton", "spd_learn", "pyriemann", "geoopt", "torchattacks", "foolbox", "pyautoattack")
+PACKAGES = ("torch", "triton", "spd_learn", "pyriemann", "geoopt", "hypll", "torchattacks", "foolbox", "pyautoattack")
 
 
 def machine():
@@ -22,18 +23,37 @@ def machine():
     return f"{torch.cpu.get_capabilities().get('cpu_name', platform.machine())}, {torch.get_num_threads()} threads"
 
 
-def record(results, sections):
+def read(path):
+    """A file's description of its machine, and its entries."""
+    document = json.loads(path.read_text())
+    names = document.pop("contenders")
+    return document, [
+        Entry(section, subject, setting, {names[who]: (seconds, peak) for who, seconds, peak in figures})
+        for section, subject, setting, *figures in document.pop("entries")
+    ]
+
+
+def record(entries):
     """Replace the entries of the work that was run. An entry is replaced whole, so its ratios come from one run."""
     path = FOLDER / f"{re.sub('[^a-z0-9]+', '-', machine().lower())}.json"
-    entries = json.loads(path.read_text())["seconds"] if path.exists() else {}
-    for work, times in results.items():
-        if OURS in times:
-            entries.setdefault(sections[work], {})[work] = {name: float(f"{t:.4g}") for name, t in times.items()}
+    current = {entry[:3]: entry for entry in [*(read(path)[1] if path.exists() else []), *entries]}.values()
+    names = list(dict.fromkeys(name for entry in current for name in entry.figures))
     versions = {}
     for package in PACKAGES:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
-    document = {"machine": machine(), "backend": describe(DEVICE), "versions": versions, "seconds": entries}
-    text = json.dumps(document, indent=1, ensure_ascii=False)
-    path.write_text(re.sub(r"\n {4}|\n {3}(?=})", " ", text) + "\n")  # one line for each piece of work
+    rows = [
+        [*entry[:3], *([names.index(name), float(f"{t:.3g}"), peak] for name, (t, peak) in entry.figures.items())]
+        for entry in current
+    ]
+    document = {
+        "machine": machine(),
+        "backend": describe(DEVICE),
+        "versions": versions,
+        "format": "[section, subject, setting, [contender, median seconds, peak bytes or 0 if unknown], ...]",
+        "contenders": names,
+        "entries": rows,
+    }
+    text = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
+    path.write_text(text.replace('],["', '],\n["').replace(':[["', ':[\n["') + "\n")  # a line for each entry
     return path

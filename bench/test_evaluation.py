@@ -1,80 +1,83 @@
-from functools import cache
+"""Whole verdicts. A peer's robust accuracy may be no lower than ours."""
 
 import numpy as np
 import pytest
-import torch
 from torch import nn
 
 import geoattack as ga
-from bench.harness import DEVICE, OURS, beside
+from bench.harness import DEVICE, FALLBACK, OURS, on_fallback, peer
+from bench.networks import digit_model
 from tests.support import SPD_SETS, trained_spd_learn
 
 BUDGETS = np.linspace(0, 2.5, 15).tolist()
-ACCURACY = {}  # (work, contender) -> robust accuracy, so that the peer's turn can check ours against it
 
 
-def record(work, contender, accuracy):
-    ACCURACY[work, contender] = accuracy
-    print(f"\n{work}, {contender}: robust accuracy {np.round(accuracy, 4).tolist()}")
-    assert (np.array(ACCURACY.get((work, OURS), accuracy)) <= np.array(accuracy)).all()
+def no_weaker():
+    found = {}
+
+    def check(contender, accuracy):
+        found[contender] = np.array(accuracy)
+        assert (found[OURS] <= found[contender]).all() and found[OURS][-1] < 0.9, contender
+
+    return check
+
+
+def accuracy(model, x, y):
+    return (model(x).argmax(1) == y).double().mean().item()
 
 
 @pytest.mark.slow
-@beside("SPD Learn")
 @pytest.mark.parametrize("name", SPD_SETS)
-def test_curve(race, contender, name):
+def test_curve(race, name):
     model, x, y = (each.to(DEVICE) for each in trained_spd_learn(name))
-    attack, converted = pytest.importorskip("spd_learn.functional").spd_rpgd_attack, ga.models.convert(model)
+    attack, converted = peer("spd_learn.functional").spd_rpgd_attack, ga.models.convert(model)
 
     def sweep():
         examples = (attack(model, x, y, eps, nn.CrossEntropyLoss(), 50, 0.1) if eps else x for eps in BUDGETS)
-        return [(model(x_adv).argmax(1) == y).double().mean().item() for x_adv in examples]
+        return [accuracy(model, x_adv, y) for x_adv in examples]
 
-    def ours():
-        return ga.evaluate(converted, x, y, BUDGETS, norm="airm").robust_accuracy
-
-    work = f"15 budgets, SPDNet, {name}"
-    record(work, contender, race(work, ours if contender == OURS else sweep))
-
-
-@cache
-def digit_model(defended):
-    torch.manual_seed(0)
-    data = ga.data.digits()
-    convolutions = [nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 32, 3, stride=2), nn.ReLU()]
-    model = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(32 * 9, 64), nn.ReLU(), nn.Linear(64, 10)).to(DEVICE)
-    defence = {"attack": "pgd", "attack_options": {"eps": 0.15, "steps": 3, "step_size": 0.08}} if defended else {}
-    ga.train(model, data.x_train, data.y_train, epochs=15, **defence)
-    return model, data.x_test.to(DEVICE), data.y_test.to(DEVICE)
+    contenders = {OURS: lambda: ga.evaluate(converted, x, y, BUDGETS, norm="airm").robust_accuracy, "SPD Learn": sweep}
+    race("evaluate, 15 budgets", f"SPDNet, {name}", contenders, no_weaker())
 
 
 @pytest.mark.slow
-@beside("AutoAttack")
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.15), ("l2", 0.6)])
 @pytest.mark.parametrize("defended", [False, True])
-def test_verdict(race, contender, defended, norm, eps):
-    model, x, y = digit_model(defended)
+def test_verdict(race, defended, norm, eps):
+    (model, x, y), suite = digit_model(defended), peer("pyautoattack")
 
     def standard():
-        suite = pytest.importorskip("pyautoattack").AutoAttack
-        attack = suite(model, norm=norm.capitalize(), eps=eps, version="standard", seed=0, device=DEVICE)
-        x_adv, _ = attack.run_standard_evaluation(x, y, batch_size=len(x))
-        return [(model(x_adv).argmax(1) == y).double().mean().item()]
+        attack = suite.AutoAttack(model, norm=norm.capitalize(), eps=eps, version="standard", seed=0, device=DEVICE)
+        return [accuracy(model, attack.run_standard_evaluation(x, y, batch_size=len(x))[0], y)]
 
-    def ours():
-        return ga.evaluate(model, x, y, [eps], norm=norm).robust_accuracy
-
-    work = f"evaluate, {norm} {eps}, {'adversarially trained' if defended else 'plain'} CNN, 360 digits"
-    record(work, contender, race(work, ours if contender == OURS else standard))
+    contenders = {OURS: lambda: ga.evaluate(model, x, y, [eps], norm=norm).robust_accuracy}
+    setting = f"{'an adversarially trained' if defended else 'a plain'} CNN, 360 digits"
+    race(f"evaluate, {norm} {eps}", setting, {**contenders, "AutoAttack": suite and standard}, no_weaker())
 
 
-@beside()
-@pytest.mark.parametrize("copies", [1, 10])
-def test_scaling(race, contender, copies):
+@pytest.mark.parametrize("copies", [1, pytest.param(10, marks=pytest.mark.slow)])
+def test_scaling(race, copies):
     model, x, y = (each.to(DEVICE) for each in trained_spd_learn("bnci2014_001_s09"))
     converted, x, y = ga.models.convert(model), x.repeat(copies, 1, 1), y.repeat(copies)
-    report = race(
-        f"15 budgets, SPDNet, BNCI repeated to {len(x):,} trials, in batches of 288",
-        lambda: ga.evaluate(converted, x, y, BUDGETS, norm="airm", batch_size=288),
+    contenders = {OURS: lambda: ga.evaluate(converted, x, y, BUDGETS, norm="airm", batch_size=288).robust_accuracy}
+    race(
+        "evaluate, 15 budgets",
+        f"SPDNet, BNCI repeated to {len(x):,} trials, in batches of 288",
+        contenders,
+        no_weaker(),
     )
-    assert report.robust_accuracy[-1] == 0
+
+
+@pytest.mark.parametrize("name", ["certify", "min_distance"])
+def test_radii(race, name):
+    """No peer has these for SPD matrices."""
+    model, x, y = (each.to(DEVICE) for each in trained_spd_learn("bnci2014_001_s09"))
+    model, correct = ga.models.convert(model), model(x).argmax(1) == y
+
+    def run():
+        return ga.certify(model, x, y) if name == "certify" else ga.min_distance(model, x, y, norm="airm").distance
+
+    def check(contender, radius):
+        assert radius.isfinite().all() and not radius[~correct].any() and radius[correct].median() > 0.1, contender
+
+    race(name, "SPDNet, 288 BNCI trials", {OURS: run, FALLBACK: on_fallback(run)}, check)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import geoattack as ga
-from bench.harness import DEVICE, OURS, beside
+from bench.harness import DEVICE, OURS
 from tests.pipelines import REFERENCE, fit, halves
 from tests.support import SPD_SETS
 
@@ -19,23 +19,32 @@ def fitted(kind, name):
     return fit(REFERENCE[kind](), x, y), x_test, y_test
 
 
-@beside("pyRiemann")
+@pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.slow), 288])
 @pytest.mark.parametrize("kind", REFERENCE)
-def test_predict(race, contender, kind):
+def test_predict(race, kind, count):
     original, x, _ = fitted(kind, BNCI)
-    model = ga.models.convert(original).to(DEVICE) if contender == OURS else original
-    assert (race(f"predict, {kind}, 288 BNCI trials", lambda: model.predict(x)) == original.predict(x)).all()
+    model, x = ga.models.convert(original).to(DEVICE), x[:count]
+
+    def check(contender, predictions):
+        assert (predictions == original.predict(x)).all()
+
+    contenders = {OURS: lambda: model.predict(x), "pyRiemann": lambda: original.predict(x)}
+    race(f"predict, {kind}", f"{count} of BNCI's trials", contenders, check)
 
 
-@beside()
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PROVEN)
-def test_curve(race, contender, kind):
+def test_curve(race, kind):
     original, x, y = fitted(kind, BNCI)
-    budgets = np.linspace(0, 2.5, 15)
-    report = race(f"15 budgets, {kind}, 288 BNCI trials", lambda: ga.evaluate(original, x, y, budgets, norm="airm"))
-    assert report.robust_accuracy[-1] < 0.1 < report.clean_accuracy
+
+    def check(contender, report):
+        assert report.robust_accuracy[-1] < 0.1 < report.clean_accuracy
+
+    contenders = {OURS: lambda: ga.evaluate(original, x, y, np.linspace(0, 2.5, 15), norm="airm")}
+    race(f"evaluate, 15 budgets, {kind}", "288 of BNCI's trials", contenders, check)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPD_SETS)
 @pytest.mark.parametrize("kind", PROVEN)
 def test_tightness(kind, name):

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import geoattack as ga
-from bench.harness import DEVICE, OURS, beside
+from bench.harness import DEVICE, OURS
+from bench.results import PLAIN
 from geoattack.evaluation.ranking import rank
 from geoattack.geometry.embedding import EmbeddingSpace
-from tests.support import peak_bytes
 
 IMAGES, CAPTIONS, WIDTH = 5000, 25_000, 512
 SPACE = EmbeddingSpace("lorentz")
@@ -22,34 +22,44 @@ def coco_sized():
     return *(SPACE.from_tangent(v).to(DEVICE) for v in tangents), owners.to(DEVICE)
 
 
-@beside("matrix product and top-k")
-def test_ranking(race, contender):
+def inner_products(x, y):
+    return torch.cat([-x[:, :1], x[:, 1:]], 1) @ y.T
+
+
+@pytest.mark.slow
+def test_ranking(race):
     images, captions, owners = coco_sized()
 
-    def ours():
-        return [ranks <= 10 for ranks in rank(SPACE, images, captions, owners)]
-
     def plain():
-        products = torch.cat([-images[:, :1], images[:, 1:]], 1) @ captions.T
-        own = torch.arange(IMAGES, device=DEVICE)[:, None]
-        return (products.T.topk(10).indices == owners[:, None]).any(1), (owners[products.topk(10).indices] == own).any(
-            1
-        )
+        products, own = inner_products(images, captions), torch.arange(IMAGES, device=DEVICE)[:, None]
+        nearest_images, nearest_captions = products.T.topk(10).indices, products.topk(10).indices
+        return (nearest_images == owners[:, None]).any(1), (owners[nearest_captions] == own).any(1)
 
-    hits = race("ranking both ways, 5,000 × 25,000 × 512", ours if contender == OURS else plain)
-    assert all(0.5 < found.float().mean() < 1 for found in hits)
+    def check(contender, hits):
+        assert all(0.5 < found.float().mean() < 1 for found in hits), contender
 
-
-def test_ranking_memory():
-    scene = coco_sized()
-    peak = peak_bytes(lambda: rank(SPACE, *scene))
-    print(f"ranking 5,000 × 25,000 × 512 takes {peak / 1e6:.0f} MB")
-    assert peak < 300e6
+    contenders = {OURS: lambda: [ranks <= 10 for ranks in rank(SPACE, images, captions, owners)], PLAIN: plain}
+    race("recall both ways", "5,000 images, 25,000 captions, 512 wide", contenders, check)
 
 
-@beside("the encoder's passes alone")
+@pytest.mark.parametrize("count", [4, 500])
+def test_distances(race, count):
+    images, captions, _ = coco_sized()
+    x = images[:count]
+
+    def check(contender, table):
+        torch.testing.assert_close(table[0], ga.lorentz.dist(x[0], captions))
+
+    contenders = {
+        OURS: lambda: ga.lorentz.cdist(x, captions),
+        PLAIN: lambda: (-inner_products(x, captions)).clamp(min=1).acosh(),
+    }
+    race("lorentz.cdist", f"{count} images, 25,000 captions, 512 wide", contenders, check)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [4, 32])
-def test_attack_overhead(race, contender, batch):
+def test_attack_overhead(race, batch):
     """A small batch is the hard case: the cost of a step's pass over the gallery is shared by fewer images."""
     pytest.importorskip("open_clip")
     steps = 20 if DEVICE == "cuda" else 3 if batch == 4 else 1
@@ -57,12 +67,15 @@ def test_attack_overhead(race, contender, batch):
     x = torch.rand(batch, 3, 224, 224, device=DEVICE)
     objective = ga.retrieval_objective(model, coco_sized()[1], torch.arange(5 * batch).view(batch, 5))
 
-    def ours():
-        return ga.pgd(model, x, objective, steps=steps, keep="last") - x
-
     def passes():
         pixels = x.clone().requires_grad_()
         return [torch.autograd.grad(model.visual(pixels)[:, 0].sum(), pixels)[0] for _ in range(steps)][-1]
 
-    work = f"PGD, HyCoCLIP-S, {batch} images, {steps} steps, 25,000 captions"
-    assert race(work, ours if contender == OURS else passes).flatten(1).any(1).all()
+    def check(contender, change):
+        assert change.flatten(1).any(1).all(), contender
+
+    contenders = {
+        OURS: lambda: ga.pgd(model, x, objective, steps=steps, keep="last") - x,
+        "its image tower alone": passes,
+    }
+    race(f"pgd, {steps} step{'s' * (steps > 1)}", f"HyCoCLIP-S, {batch} images, 25,000 captions", contenders, check)

@@ -1,55 +1,103 @@
-from functools import cache
+"""Every function of ga.spd. Orders 8, 16, 22 and 64 are real covariances."""
 
 import pytest
 import torch
 
 import geoattack as ga
-from bench.harness import DEVICE, FALLBACK, OURS, beside, covariances, on_backend
-from tests.support import airm_distance, relative_error, trained_spd_learn
+from bench.harness import DEVICE, Setting, covariances, grid, peer, race_function
+from bench.results import PLAIN
+
+learn, geoopt, riemann = peer("spd_learn.functional"), peer("geoopt"), peer("pyriemann.geometry")
+POWER, RADIUS = 0.3, 0.5
 
 
-@beside("torch.linalg", FALLBACK)
-@pytest.mark.parametrize(
-    ("n", "count"),
-    [(8, 1536), (16, 600), (22, 576), (64, 180), (128, 32), (256, 8), (3, 1), (22, 1), (64, 1), (256, 1)],
+def on_arrays(function):
+    """pyRiemann takes tensors too. It runs on NumPy, as most of its users do, unless that cannot do the work."""
+
+    def run(*operands):
+        tensors = DEVICE != "cpu" or operands[0].requires_grad
+        return function(*(operands if tensors else (x.numpy() for x in operands)))
+
+    return run
+
+
+def projected(center, x):
+    root, inverse_root = learn.matrix_sqrt_inv.apply(center)
+    log = learn.matrix_log.apply(inverse_root @ x @ inverse_root)
+    shrink = (RADIUS / torch.linalg.matrix_norm(log, keepdim=True)).clamp(max=1)
+    return root @ learn.matrix_exp.apply(shrink * log) @ root
+
+
+def peers_of(name):
+    found = {
+        "eigh": {"torch.linalg": torch.linalg.eigh},
+        "eigvalsh": {"torch.linalg": torch.linalg.eigvalsh},
+        "expm": {"torch.linalg": torch.linalg.matrix_exp},
+        "project": {PLAIN: learn and projected},
+    }.get(name, {})
+    if learn:
+        found["SPD Learn"] = {
+            "logm": learn.matrix_log.apply,
+            "expm": learn.matrix_exp.apply,
+            "sqrtm": learn.matrix_sqrt.apply,
+            "invsqrtm": learn.matrix_inv_sqrt.apply,
+            "powm": lambda x: learn.matrix_power.apply(x, POWER),
+            "dist": learn.airm_distance,
+            "expmap": learn.exp_map_airm,
+            "logmap": learn.log_map_airm,
+            "egrad2rgrad": learn.spd_egrad2rgrad,
+        }.get(name)
+    if geoopt:
+        functions = {"logm": "sym_logm", "expm": "sym_expm", "sqrtm": "sym_sqrtm", "invsqrtm": "sym_inv_sqrtm1"}
+        manifold = geoopt.SymmetricPositiveDefinite()
+        found["geoopt"] = (
+            getattr(geoopt.linalg, functions[name]) if name in functions else getattr(manifold, name, None)
+        )
+    if riemann:
+        function = {
+            "powm": lambda x: riemann.base.powm(x, POWER),
+            "dist": riemann.distance.distance_riemann,
+            "expmap": lambda x, v: riemann.tangentspace.exp_map_riemann(v, x, Cm12=True),
+            "logmap": lambda x, y: riemann.tangentspace.log_map_riemann(y, x, C12=True),
+        }.get(name) or getattr(riemann.base, name, None)
+        found["pyRiemann"] = function and on_arrays(function)
+    return found
+
+
+def operands_of(name, setting):
+    x = covariances(setting.size, setting.count).double()
+    x = x / x.diagonal(dim1=1, dim2=2).mean()
+    factor, noise = torch.linalg.cholesky(x), ga.spd.symmetric(torch.randn_like(x)) / setting.size**0.5
+    v, y = (ga.spd.symmetric(factor @ m @ factor.mT) for m in (noise, torch.linalg.matrix_exp(noise)))
+    pairs = {"dist": y, "logmap": y, "project": y, "expmap": v, "egrad2rgrad": noise}
+    return [x, pairs[name]] if name in pairs else [noise if name == "expm" else x]
+
+
+def rebuilt(result):
+    """Eigenvectors have arbitrary signs, but their product does not."""
+    values, vectors = result
+    return values, vectors * values[:, None] @ vectors.mT
+
+
+@grid(
+    Setting(1, 3, quick=True),
+    Setting(100_000, 3),
+    Setting(1536, 8, quick=True),
+    Setting(600, 16, torch.float64, one_thread=True),
+    Setting(576, 22, quick=True),
+    Setting(288, 22, backward=True, quick=True, compiled=True),
+    Setting(7, 37, torch.float64, backward=True),
+    Setting(180, 64, quick=True),
+    Setting(16, 100, backward=True, one_thread=True),
+    Setting(8, 256, torch.float64),
+    Setting(1, 256),
 )
-def test_eigh(race, contender, n, count):
-    x, kind = covariances(n, count)
-    eigh = torch.linalg.eigh if contender == "torch.linalg" else ga.spd.eigh
-    values, _ = race(f"eigh, {count} × {n} × {n}, {kind}", on_backend(contender, lambda: eigh(x)))
-    assert relative_error(values, torch.linalg.eigvalsh(x.double())) < 1e-4
-
-
-@beside("SPD Learn", FALLBACK)
-@pytest.mark.parametrize(("n", "count"), [(22, 288), (64, 180), (22, 1), (256, 1)])
-def test_logm(race, contender, n, count):
-    x, kind = covariances(n, count)
-    x = x.clone().requires_grad_()
-    logm = pytest.importorskip("spd_learn.functional").matrix_log.apply if contender == "SPD Learn" else ga.spd.logm
-    run = on_backend(contender, lambda: torch.autograd.grad(logm(x).diagonal(dim1=1, dim2=2).sum(), x)[0])
-    assert relative_error(race(f"logm and its gradient, {count} × {n} × {n}, {kind}", run), x.double().inverse()) < 0.1
-
-
-@cache
-def bnci():
-    model, x, y = trained_spd_learn("bnci2014_001_s09")
-    return model.to(DEVICE), x.to(DEVICE), y.to(DEVICE)
-
-
-@beside("SPD Learn")
-@pytest.mark.parametrize("converted", [True, False])
-def test_rpgd_on_bnci(race, contender, converted):
-    model, x, y = bnci()
-    attack = ga.spd_rpgd_attack if contender == OURS else pytest.importorskip("spd_learn.functional").spd_rpgd_attack
-    target = ga.models.convert(model) if converted and contender == OURS else model
-    work = f"R-PGD, BNCI, 50 steps, {'converted SPDNet' if converted else 'their SPDNet as it is'}"
-    x_adv = race(work, lambda: attack(target, x, y, 0.5, torch.nn.CrossEntropyLoss(), 50, 0.1))
-    assert (model(x_adv).argmax(1) == y).sum() < 0.85 * (model(x).argmax(1) == y).sum()
-
-
-@beside(FALLBACK)
-@pytest.mark.parametrize(("n", "count"), [(22, 288), (8, 1), (22, 1), (256, 1)])
-def test_rpgd(race, contender, n, count):
-    (x, kind), model = covariances(n, count), ga.models.SPDNet((n, n), 4).to(DEVICE)
-    run = on_backend(contender, lambda: ga.rpgd(model, x, None, 0.5, 10))
-    assert airm_distance(x, race(f"R-PGD, 10 steps, {count} × {n} × {n}, {kind}", run)).min() > 0.49
+@pytest.mark.parametrize("name", ga.spd.__all__)
+def test_function(race, name, setting):
+    function = getattr(ga.spd, name)
+    extra = {"powm": [POWER], "project": [RADIUS]}.get(name)
+    ours = (lambda *operands: function(*operands, *extra)) if extra else function
+    # In float32, the smallest eigenvalues of real covariances have only two or three good digits, on any solver.
+    tolerance = 1e-9 if setting.dtype == torch.float64 else 2e-2 if setting.size in (22, 64) else 1e-3
+    options = {"comparable": rebuilt} if name == "eigh" else {}
+    race_function(race, name, setting, ours, peers_of(name), operands_of(name, setting), tolerance, **options)

@@ -91,4 +91,4 @@ def peak_bytes(run):
     with torch.profiler.profile(profile_memory=True) as profile:
         run()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"), default=0)

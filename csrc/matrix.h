@@ -1,33 +1,80 @@
-// A small square matrix, padded to whole registers, and its products.
+// A square matrix, padded to whole registers.
 #pragma once
 
-#include "parallel.h"
-#include "rows_copy.h"
+#include <optional>
+
+#include "product.h"
+#include "vector_math.h"
 
 namespace geoattack {
+
+template <class T, class V>
+inline T largest_lane(V v) {
+  T largest = v[0];
+  for (int i = 1; i < kLanes<T>; ++i) largest = vmax(largest, v[i]);
+  return largest;
+}
+
+template <class T, class V>
+inline T lane_sum(V v) {
+  return rows::sum_lanes<T>(v, std::make_integer_sequence<int, kLanes<T> / 2>{});
+}
 
 // Padding may hold anything: products sum over the n true entries only, so it never reaches a true one.
 template <class T>
 class Matrix {
-  static constexpr int kRows = 4, kChunks = 3;  // twelve sums and four operands fill AVX2's registers
   using V = Vector<T>;
+  static constexpr int kWidth = kLanes<T>;
 
  public:
-  const int n, stride;
+  const int n, padded, stride, threads;  // `threads` share each product
 
-  explicit Matrix(int n)
-      : n(n), stride(round_up(n, std::max(kLanes<T>, kRows)) + (n % 128 ? 0 : kLanes<T>)), data_(Index(stride) * stride) {}
+  // A stride of many cache lines would put a column in few cache sets.
+  explicit Matrix(int n, int threads = 1)
+      : n(n),
+        padded(round_up(n, kWidth)),
+        stride(padded * sizeof(T) % 256 ? padded : padded + 64 / sizeof(T)),
+        threads(threads),
+        data_(Index(padded) * stride) {}
 
   T* operator[](int i) const { return data_ + Index(i) * stride; }
 
   // The leading `rows` × `columns` block, from contiguous memory.
-  void read(const T* from, int rows, int columns) { copy_rows(from, columns, data_, stride, rows, columns); }
-  void read(const T* from) { read(from, n, n); }
+  template <class From>
+  void read(const From* from, int rows, int columns) {
+    copy_rows<From, T>(from, columns, data_, stride, rows, columns);
+  }
+  template <class From>
+  void read(const From* from) {
+    read(from, n, n);
+  }
 
-  void transpose(const Matrix& source) { rows::transpose<T, T>(data_, stride, source[0], stride, n, n); }
-
-  void write(T* to, int order) const { copy_rows(data_, stride, to, order, order, order); }
+  void write(T* to, int order) const { copy_rows<T, T>(data_, stride, to, order, order, order); }
   void write(T* to) const { write(to, n); }
+
+  [[gnu::noinline]] void transpose(const Matrix& source) {
+    const Index pitch = stride;
+    for (int i = 0, size = padded; i < size; i += kWidth)
+      for (int j = 0; j < size; j += kWidth) {
+        const T* from = source[j] + i;
+        T* to = (*this)[i] + j;
+        transpose_square<T>([=](int k) { return load<V>(from + k * pitch); }, [=](int k, V v) { store(to + k * pitch, v); });
+      }
+  }
+
+  // Copies the lower triangle over the upper one.
+  [[gnu::noinline]] void mirror() {
+    const Index pitch = stride;
+    for (int i = 0, size = padded; i < size; i += kWidth) {
+      for (int j = 0; j < i; j += kWidth) {
+        T *lower = (*this)[i] + j, *upper = (*this)[j] + i;
+        transpose_square<T>([=](int k) { return load<V>(lower + k * pitch); }, [=](int k, V v) { store(upper + k * pitch, v); });
+      }
+      T* corner = (*this)[i] + i;
+      const auto line = [=](int k) { return load<V>(corner + k * pitch); };
+      transpose_square<T>(line, [=](int k, V v) { store(corner + k * pitch, lane_numbers<T>() > T(k) ? v : line(k)); });
+    }
+  }
 
   void symmetric_part(const Matrix& source) {
     transpose(source);
@@ -37,15 +84,38 @@ class Matrix {
   // Sets each register to update(the same register of each source).
   template <class Update, class... Sources>
   void map(const Update& update, const Sources&... sources) {
-    T* to = data_;
-    for (Index k = 0, size = Index(n) * stride; k < size; k += kLanes<T>) store(to + k, update(load<V>(sources[0] + k)...));
+    [=](T* to, Index size, auto*... from) {
+      for (Index k = 0; k < size; k += kWidth) store(to + k, update(load<V>(from + k)...));
+    }((*this)[0], Index(n) * stride, sources[0]...);
+  }
+
+  // Folds the registers of each column with step(total, register), and the columns with merge. Padding counts as zero.
+  template <class Step, class Merge>
+  V fold(const Step& step, const Merge& merge) const {
+    V total{};
+    for (int j = 0; j < n; j += kWidth) {
+      V even{}, odd{};
+      int i = 0;
+      for (; i + 1 < n; i += 2) even = step(even, load<V>((*this)[i] + j)), odd = step(odd, load<V>((*this)[i + 1] + j));
+      if (i < n) even = step(even, load<V>((*this)[i] + j));
+      total = merge(total, lane_numbers<T>() < T(n - j) ? merge(even, odd) : V{});
+    }
+    return total;
+  }
+
+  // The largest magnitude. It may pass over a NaN.
+  T peak() const { return largest_lane<T>(fold([](V top, V v) { return vmax(top, vmax(v, -v)); }, vmax<V>)); }
+
+  T sum_of_squares() const {
+    return lane_sum<T>(fold([](V sum, V v) { return madd(v, v, sum); }, [](V a, V b) { return a + b; }));
   }
 
   template <class Scale>
   void scale_rows(const Matrix& source, const Scale* scales) {
-    for (int i = 0; i < n; ++i) {
-      const T scale = T(scales[i]);
-      for (int j = 0; j < n; j += kLanes<T>) store((*this)[i] + j, load<V>(source[i] + j) * scale);
+    for (int i = 0, size = n; i < size; ++i) {
+      const T scale = T(scales[i]), *from = source[i];
+      T* to = (*this)[i];
+      for (int j = 0; j < size; j += kWidth) store(to + j, load<V>(from + j) * scale);
     }
   }
 
@@ -53,47 +123,49 @@ class Matrix {
     for (int i = 0; i < n; ++i) (*this)[i][i] += value;
   }
 
-  void multiply(const Matrix& a, const Matrix& b) { product(a[0], stride, 1, b); }
-  void multiply_transposed(const Matrix& a, const Matrix& b) { product(a[0], 1, stride, b); }  // aᵀ·b
+  void multiply(const Matrix& a, const Matrix& b, int shape = kFull) { product(a[0], stride, 1, b, shape); }
+  void multiply_transposed(const Matrix& a, const Matrix& b, int shape = kFull) { product(a[0], 1, stride, b, shape); }
+
+  // a·b and aᵀ·b where the result is known to be symmetric. It is exactly so.
+  void multiply_symmetric(const Matrix& a, const Matrix& b) { multiply(a, b, kLowerResult), mirror(); }
+  void multiply_transposed_symmetric(const Matrix& a, const Matrix& b) { multiply_transposed(a, b, kLowerResult), mirror(); }
 
  private:
-  static void copy_rows(const T* from, Index from_stride, T* to, Index to_stride, int rows, int columns) {
-    const int last = columns - kLanes<T>;  // the last register overlaps the one before
+  template <class From, class To>
+  static void copy_rows(const From* from, Index from_stride, To* to, Index to_stride, int rows, int columns) {
+    const int last = columns - kWidth;  // the last register overlaps the one before
     for (int i = 0; i < rows; ++i, from += from_stride, to += to_stride) {
       if (last < 0) {
-        for (int j = 0; j < columns; ++j) to[j] = from[j];
+        for (int j = 0; j < kWidth - 1; ++j)  // a constant count, or this becomes a slow call of memcpy
+          if (j < columns) to[j] = from[j];
       } else {
-        for (int j = 0; j < columns; j += kLanes<T>) store(to + std::min(j, last), load<V>(from + std::min(j, last)));
+        for (int j = 0; j < columns; j += kWidth)
+          store(to + std::min(j, last), rows::load_as<To, kWidth>(from + std::min(j, last)));
       }
     }
   }
 
-  static int round_up(int value, int unit) { return (value + unit - 1) / unit * unit; }
-
-  void product(const T* a, Index a_row, Index a_column, const Matrix& b) {
-    const int chunks = round_up(n, kLanes<T>) / kLanes<T>;
-    int c = 0;
-    for (; chunks - c >= kChunks && chunks - c != 4; c += kChunks) panel<kChunks>(a, a_row, a_column, b, c * kLanes<T>);
-    for (; chunks - c >= 2; c += 2) panel<2>(a, a_row, a_column, b, c * kLanes<T>);
-    if (c < chunks) panel<1>(a, a_row, a_column, b, c * kLanes<T>);
-  }
-
-  template <int Chunks>
-  void panel(const T* a, Index a_row, Index a_column, const Matrix& b, int column) {
-    for (int i = 0; i < n; i += kRows) {
-      V sums[kRows][Chunks];
-      for (auto& row : sums)
-        for (V& sum : row) sum = V{};
-      const T *left = a + i * a_row, *right = b[0] + column;
-      for (int k = 0; k < n; ++k, left += a_column, right += stride)
-        for (int r = 0; r < kRows; ++r)
-          for (int c = 0; c < Chunks; ++c) sums[r][c] = madd(left[r * a_row], load<V>(right + c * kLanes<T>), sums[r][c]);
-      for (int r = 0; r < kRows; ++r)
-        for (int c = 0; c < Chunks; ++c) store((*this)[i + r] + column + c * kLanes<T>, sums[r][c]);
-    }
+  void product(const T* a, Index a_row, Index a_column, const Matrix& b, int shape) {
+    Product<T>{data_, a, b[0], stride, a_row, a_column, n, n, n, shape}.run(threads);
   }
 
   Buffer<T> data_;
 };
+
+// One matrix for each lane of a solver.
+template <class T>
+class Matrices {
+ public:
+  Matrices(int count, int n, int threads) {
+    for (int m = 0; m < count; ++m) all_[m].emplace(n, threads);
+  }
+  Matrix<T>& operator[](int m) { return *all_[m]; }
+
+ private:
+  std::optional<Matrix<T>> all_[kLanes<T>];
+};
+
+// The threads that each matrix of a batch may use for itself.
+inline int threads_within(Index batch, int threads) { return batch == 1 ? threads : 1; }
 
 }  // namespace geoattack

@@ -1,36 +1,34 @@
 // Binds the SPD primitives, once for each dtype, with addresses in place of pointers.
-#include "spd.h"
-
-#include <pybind11/pybind11.h>
+#include "bind.h"
+#include "pencil.h"
 
 namespace py = pybind11;
 
 namespace geoattack {
 namespace {
 
-template <class Arg>
-using Passed = std::conditional_t<std::is_pointer_v<Arg>, std::uintptr_t, Arg>;
-
-template <class... Args>
-void bind(py::module_& module, const char* name, void (*kernel)(Args...)) {
-  module.def(name, [kernel](Passed<Args>... args) { kernel(Args(args)...); }, py::call_guard<py::gil_scoped_release>());
-}
-
 template <class T>
 void bind_dtype(py::module_ module) {
-  bind(module, "eigh", eigh<T>);
-  bind(module, "compose", compose<T>);
-  bind(module, "compose_backward", compose_backward<T>);
-  bind(module, "congruence", congruence<T>);
-  bind(module, "project", project<T>);
-  bind(module, "rpgd_step", rpgd_step<T>);
+  bind_kernel(module, "eigh", eigh<T>);
+  bind_kernel(module, "eigh_backward", eigh_backward<T>);
+  bind_kernel(module, "matrix_function", matrix_function<T>);
+  bind_kernel(module, "pencil", pencil<T>);
+  bind_kernel(module, "sandwich", sandwich<T>);
+  bind_kernel(module, "sandwich_backward", sandwich_backward<T>);
+  bind_kernel(module, "compose", compose<T>);
+  bind_kernel(module, "compose_backward", compose_backward<T>);
+  bind_kernel(module, "congruence", congruence<T>);
+  bind_kernel(module, "project", project<T>);
+  bind_kernel(module, "rpgd_step", rpgd_step<T>);
 }
 
 }  // namespace
 
 void bind_spd(py::module_& module) {
   bind_dtype<float>(module.def_submodule("spd_float32"));
-  bind_dtype<double>(module.def_submodule("spd_float64"));
+  py::module_ wide = module.def_submodule("spd_float64");
+  bind_dtype<double>(wide);
+  bind_kernel(wide, "pencil_backward", pencil_backward);
 }
 
 }  // namespace geoattack

@@ -1,66 +1,193 @@
 // The SPD primitives on contiguous (batch, n, n) buffers. kernels/torch_ops/spd.py defines what each computes.
+// Eigenvectors are kept as rows, which is torch's own column-major result.
 #pragma once
 
 #include "eigensolver.h"
-#include "matrix.h"
 
 namespace geoattack {
 
-// `vectors` may be null. Eigenvectors are written as rows, which is torch's own column-major result.
+// Calls body(begin, end, threads for each matrix) on shares of a batch that takes `products` products for each matrix.
+template <class T, class Body>
+void for_shares(Index batch, int n, int threads, int products, const Body& body) {
+  const Index cycles = products * (50 + Index(n) * n * (8 + n) / (2 * kLanes<T>));
+  parallel_for(batch, cycles, threads, [&](Index begin, Index end) { body(begin, end, threads_within(batch, threads)); });
+}
+
+// `vectors` may be null.
 template <class T>
 void eigh(Index batch, int n, int threads, const T* x, T* values, T* vectors, double max_skew) {
   const Index area = Index(n) * n;
-  const auto fill = [=](Index i, auto& solver, int m) { solver.set(m, x + i * area, n); };
-  const auto drain = [=](Index i, auto& solver, int m) {
-    solver.get_values(m, values + i * n);
-    if (vectors) solver.get_vectors(m, vectors + i * area, n);
-  };
-  decompose<T>(batch, n, threads, T(max_skew), vectors, [&](auto&& run) { run(fill, drain); });
+  decompose<T>(batch, n, threads, vectors, [=](const Share<T>& share) {
+    share.run(T(max_skew), [=](Index i, int, Matrix<T>& matrix) { matrix.read(x + i * area); },
+              [=](Index i, int, const T* spectrum, const Matrix<T>& rows) {
+                std::copy_n(spectrum, n, values + i * n);
+                if (vectors) rows.write(vectors + i * area);
+              });
+  });
 }
+
+// rowsᵀ·diag(mapped)·rows.
+template <class T>
+class Composer {
+ public:
+  Composer(int n, int threads) : scaled_(n), result_(n, threads) {}
+
+  void operator()(const Matrix<T>& rows, const double* mapped, T* out) {
+    scaled_.scale_rows(rows, mapped);
+    result_.multiply_transposed_symmetric(rows, scaled_);
+    result_.write(out);
+  }
+
+ private:
+  Matrix<T> scaled_, result_;
+};
 
 template <class T>
 void compose(Index batch, int n, int threads, const T* vectors, const double* mapped, T* out) {
   const Index area = Index(n) * n;
-  parallel_for(batch, area * (4 + n / 8), threads, [=](Index begin, Index end) {
-    Matrix<T> rows(n), scaled(n), result(n);
+  for_shares<T>(batch, n, threads, 1, [=](Index begin, Index end, int within) {
+    Matrix<T> rows(n);
+    Composer<T> composer(n, within);
     for (Index i = begin; i < end; ++i) {
       rows.read(vectors + i * area);
-      scaled.scale_rows(rows, mapped + i * n);
-      result.multiply_transposed(rows, scaled);
-      scaled.symmetric_part(result);
-      scaled.write(out + i * area);
+      composer(rows, mapped + i * n, out + i * area);
     }
   });
 }
 
+enum Function { kLog, kExp, kPower };
+
+inline double scalar_function(int function, double p, double value, double largest, double slack) {
+  if (function == kExp) return std::exp(value);
+  if (function == kLog || p < 0 ? !(value > 0) : !(value >= -slack * largest)) return NAN;
+  if (function == kLog) return std::log(value);
+  value = std::max(value, 0.0);
+  return p == 0.5 ? std::sqrt(value) : p == -0.5 ? 1 / std::sqrt(value) : std::pow(value, p);
+}
+
+template <class T>
+void matrix_function(Index batch, int n, int threads, const T* x, int function, double p, double max_skew, double slack,
+                     T* out) {
+  const Index area = Index(n) * n;
+  decompose<T>(batch, n, threads, true, [=](const Share<T>& share) {
+    Composer<T> composer(n, share.threads);
+    const Buffer<double> mapped(n);
+    share.run(T(max_skew), [=](Index i, int, Matrix<T>& matrix) { matrix.read(x + i * area); },
+              [&](Index i, int, const T* values, const Matrix<T>& rows) {
+                for (int k = 0; k < n; ++k) mapped[k] = scalar_function(function, p, values[k], values[n - 1], slack);
+                composer(rows, mapped, out + i * area);
+              });
+  });
+}
+
+// Takes symmetric matrices into a basis, given as rows, and out of one.
+template <class T>
+class BasisChange {
+ public:
+  BasisChange(int n, int threads) : rows(n, threads), inner(n, threads), columns_(n, threads), half_(n, threads) {}
+
+  Matrix<T> rows, inner;
+
+  // The lower triangle of inner = rows·sym(x)·rowsᵀ.
+  template <class From>
+  void enter(const From* x) {
+    half_.read(x);
+    inner.symmetric_part(half_);
+    columns_.transpose(rows);
+    half_.multiply(inner, columns_);
+    inner.multiply(rows, half_, kLowerResult);
+  }
+
+  // out = rowsᵀ·x·rows, from the lower triangle of x.
+  void leave(Matrix<T>& x, T* out) {
+    x.mirror();
+    half_.multiply(x, rows);
+    columns_.multiply_transposed_symmetric(rows, half_);
+    columns_.write(out);
+  }
+
+ private:
+  Matrix<T> columns_, half_;
+};
+
+// The divided differences of f at one matrix's eigenvalues.
+class DividedDifferences {
+  using V = Vector<double>;
+
+ public:
+  DividedDifferences(int n, double close) : n_(n), size_(round_up(n, kLanes<double>)), close_(close), data_(3 * size_) {}
+
+  void read(const double* values, const double* mapped, const double* slopes) {
+    for (int k = 0; k < n_; ++k) data_[k] = values[k], data_[size_ + k] = mapped[k], data_[2 * size_ + k] = slopes[k];
+  }
+
+  // Calls use(row, column, K, mean of the two eigenvalues, mean of their images) on registers of the lower triangle.
+  template <class Use>
+  void for_each(const Use& use) const {
+    const double *x = data_, *f = x + size_, *slope = f + size_, limit = close_;
+    const auto close = [=](V a, V b) { return abs(a - b) <= limit * (abs(a) + abs(b)); };
+    for (int r = 0, n = n_; r < n; ++r) {
+      const V xr = x[r] - V{}, fr = f[r] - V{}, slope_r = slope[r] - V{};
+      for (int c = 0; c <= r; c += kLanes<double>) {
+        const V xc = load<V>(x + c), fc = load<V>(f + c), slope_c = load<V>(slope + c);
+        const auto flat = (close(fr, fc) & close(slope_r, slope_c)) | (xr == xc);
+        use(r, c, flat ? (slope_r + slope_c) / 2 : (fr - fc) / (xr - xc), (xr + xc) / 2, (fr + fc) / 2);
+      }
+    }
+  }
+
+ private:
+  static V abs(V v) { return V(decltype(v < v)(v) & ~decltype(v < v)(-V{})); }
+
+  const int n_, size_;
+  const double close_;
+  Buffer<double> data_;
+};
+
 template <class T>
 void compose_backward(Index batch, int n, int threads, const T* vectors, const double* values, const double* mapped,
                       const double* slopes, const T* gradient, T* out, double close) {
+  using Part = Vector<T, kLanes<double>>;
   const Index area = Index(n) * n;
-  parallel_for(batch, area * (8 + n / 2), threads, [=](Index begin, Index end) {
-    Matrix<T> rows(n), columns(n), m(n), half(n);
+  for_shares<T>(batch, n, threads, 4, [=](Index begin, Index end, int within) {
+    BasisChange<T> basis(n, within);
+    DividedDifferences differences(n, close);
     for (Index i = begin; i < end; ++i) {
-      rows.read(vectors + i * area);
-      columns.transpose(rows);
-      m.read(gradient + i * area);
-      half.multiply(m, columns);
-      m.multiply(rows, half);
-      const double *x = values + i * n, *f = mapped + i * n, *slope = slopes + i * n;
+      basis.rows.read(vectors + i * area);
+      basis.enter(gradient + i * area);
+      differences.read(values + i * n, mapped + i * n, slopes + i * n);
+      differences.for_each([inner = basis.inner[0], stride = Index(basis.inner.stride)](int r, int c, auto k, auto, auto) {
+        store(inner + r * stride + c, load<Part>(inner + r * stride + c) * __builtin_convertvector(k, Part));
+      });
+      basis.leave(basis.inner, out + i * area);
+    }
+  });
+}
+
+// `d_values` may be null. `d_vectors` holds the gradients of the eigenvectors as columns.
+template <class T>
+void eigh_backward(Index batch, int n, int threads, const T* vectors, const T* values, const T* d_vectors,
+                   const T* d_values, T* out) {
+  using V = Vector<T>;
+  const Index area = Index(n) * n;
+  for_shares<T>(batch, n, threads, 3, [=](Index begin, Index end, int within) {
+    BasisChange<T> basis(n, within);
+    Matrix<T> other(n), &turn = basis.inner;
+    const Buffer<T> spectrum(other.padded);
+    for (Index i = begin; i < end; ++i) {
+      basis.rows.read(vectors + i * area);
+      other.read(d_vectors + i * area);
+      turn.multiply(basis.rows, other);
+      other.transpose(turn);
+      std::copy_n(values + i * n, n, &spectrum[0]);
       for (int r = 0; r < n; ++r) {
-        T* row = m[r];
-#pragma omp simd
-        for (int c = 0; c < n; ++c) {
-          const double gap = x[r] - x[c], rise = f[r] - f[c];
-          const bool flat = (std::abs(rise) <= close * (std::abs(f[r]) + std::abs(f[c]))) &
-                            (std::abs(slope[r] - slope[c]) <= close * (std::abs(slope[r]) + std::abs(slope[c])));
-          const double mean = (slope[r] + slope[c]) / 2, quotient = rise / gap;
-          row[c] *= T((flat | (gap == 0)) ? mean : quotient);
+        for (int c = 0; c < r; c += kLanes<T>) {
+          const V gap = load<V>(spectrum + c) - spectrum[r], skew = load<V>(turn[r] + c) - load<V>(other[r] + c);
+          store(turn[r] + c, skew / (gap == 0 ? INFINITY - V{} : 2 * gap));
         }
+        turn[r][r] = d_values ? d_values[i * n + r] : 0;
       }
-      half.multiply(m, rows);
-      m.multiply_transposed(rows, half);
-      half.symmetric_part(m);
-      half.write(out + i * area);
+      basis.leave(turn, out + i * area);
     }
   });
 }
@@ -69,14 +196,50 @@ void compose_backward(Index batch, int n, int threads, const T* vectors, const d
 template <class T>
 void congruence(Index batch, int n, int threads, const T* x, const T* w, int k, T* out) {
   const int order = std::max(n, k);
-  parallel_for(batch, Index(order) * order * (2 + order / 4), threads, [=](Index begin, Index end) {
-    Matrix<T> weight(order), padded(order), half(order), result(order);  // zero beyond what is read
+  for_shares<T>(batch, order, threads, 2, [=](Index begin, Index end, int within) {
+    Matrix<T> weight(order), half(order), result(order);
+    const Index stride = weight.stride;
     weight.read(w, n, k);
     for (Index i = begin; i < end; ++i) {
-      padded.read(x + i * n * n, n, n);
-      half.multiply(padded, weight);
-      result.multiply_transposed(weight, half);
+      Product<T>{half[0], x + i * n * n, weight[0], stride, n, 1, n, k, n, kFull}.run(within);
+      Product<T>{result[0], weight[0], half[0], stride, 1, stride, k, k, n, kFull}.run(within);
       result.write(out + i * k * k, k);
+    }
+  });
+}
+
+template <class T>
+void sandwich(Index batch, int n, int threads, const T* f, const T* x, T* out) {
+  const Index area = Index(n) * n;
+  for_shares<T>(batch, n, threads, 2, [=](Index begin, Index end, int within) {
+    BasisChange<T> basis(n, within);
+    for (Index i = begin; i < end; ++i) {
+      basis.rows.read(f + i * area);
+      basis.enter(x + i * area);
+      basis.inner.mirror();
+      basis.inner.write(out + i * area);
+    }
+  });
+}
+
+// `d_f` or `d_x` may be null.
+template <class T>
+void sandwich_backward(Index batch, int n, int threads, const T* f, const T* x, const T* gradient, T* d_f, T* d_x) {
+  const Index area = Index(n) * n;
+  for_shares<T>(batch, n, threads, 3, [=](Index begin, Index end, int within) {
+    Matrix<T> outer(n), symmetric(n), half(n, within), scratch(n, within);
+    for (Index i = begin; i < end; ++i) {
+      outer.read(f + i * area);
+      scratch.read(gradient + i * area);
+      symmetric.symmetric_part(scratch);
+      half.multiply(symmetric, outer);
+      if (d_x) scratch.multiply_transposed_symmetric(outer, half), scratch.write(d_x + i * area);
+      if (!d_f) continue;
+      scratch.read(x + i * area);
+      symmetric.transpose(scratch);
+      symmetric.map([](auto a, auto b) { return a + b; }, symmetric, scratch);
+      scratch.multiply(half, symmetric);
+      scratch.write(d_f + i * area);
     }
   });
 }
@@ -84,59 +247,54 @@ void congruence(Index batch, int n, int threads, const T* x, const T* w, int k, 
 // Turns a decomposed matrix into the root of its projection on the geodesic ball round the identity.
 template <class T>
 class BallProjector {
- public:
-  explicit BallProjector(int n) : scales_(n) {}
+  using Pack = rows::Pack<T>;
 
-  template <class Solver>
-  void operator()(const Solver& solver, int matrix, T radius, Matrix<T>& root) {
-    const int n = root.n;
+ public:
+  explicit BallProjector(int n) : size_(round_up(n, Pack::kSize)), scales_(size_) {}
+
+  void operator()(const T* values, T radius, Matrix<T>& vectors) {
+    const int n = vectors.n;
     T* scales = scales_;
-    solver.get_values(matrix, scales);
-    const T floor = scales[n - 1] * std::numeric_limits<T>::epsilon();
-    T square = 0;
-    for (int i = 0; i < n; ++i) {
-      scales[i] = std::log(std::max(scales[i], floor));
-      square += scales[i] * scales[i];
+    const T floor = values[n - 1] * std::numeric_limits<T>::epsilon();
+    for (int i = 0; i < n; ++i) scales[i] = std::max(values[i], floor);
+    std::fill(scales + n, scales + size_, T(1));
+    Pack squares = T(0);
+    for (int i = 0; i < n; i += Pack::kSize) {
+      const Pack logs = rows::log(Pack::read(scales + i));
+      squares = squares + logs * logs;
+      logs.write(scales + i);
     }
-    const T distance = std::sqrt(square), power = distance > radius ? radius / distance / 2 : T(0.5);
-    for (int i = 0; i < n; ++i) scales[i] = std::exp(scales[i] * power);
-    solver.get_vectors(matrix, root[0], root.stride);
-    root.scale_rows(root, scales);
+    const T distance = std::sqrt(lane_sum<T>(squares.low + squares.high));
+    const T power = distance > radius ? radius / distance / 2 : T(0.5);
+    for (int i = 0; i < n; i += Pack::kSize) rows::exp(Pack::read(scales + i) * power).write(scales + i);
+    vectors.scale_rows(vectors, scales);
   }
 
  private:
+  const int size_;
   Buffer<T> scales_;
 };
 
 template <class T>
 void project(Index batch, int n, int threads, const T* s, const T* radius, T* out) {
   const Index area = Index(n) * n;
-  decompose<T>(batch, n, threads, -1, true, [=](auto&& run) {
+  decompose<T>(batch, n, threads, true, [=](const Share<T>& share) {
     BallProjector<T> projector(n);
-    Matrix<T> root(n);
-    run([&](Index i, auto& solver, int m) { solver.set(m, s + i * area, n); },
-        [&](Index i, auto& solver, int m) {
-          projector(solver, m, radius[i], root);
-          root.write(out + i * area);
-        });
+    share.run(-1, [=](Index i, int, Matrix<T>& matrix) { matrix.read(s + i * area); },
+              [&](Index i, int, const T* values, Matrix<T>& root) {
+                projector(values, radius[i], root);
+                root.write(out + i * area);
+              });
   });
 }
 
 // Scales w to Frobenius norm `length`, or to zero if it is zero or not finite.
 template <class T>
 void rescale(Matrix<T>& w, T length) {
-  const int n = w.n;
-  T peak = 0, square = 0;
-  for (int i = 0; i < n; ++i) {
-#pragma omp simd reduction(max : peak)
-    for (int j = 0; j <= i; ++j) peak = vmax(peak, std::abs(w[i][j]));
-  }
-  w.map([=](auto v) { return v / peak; }, w);  // so that its squares cannot overflow
-  for (int i = 0; i < n; ++i) {
-#pragma omp simd reduction(+ : square)
-    for (int j = 0; j < n; ++j) square += w[i][j] * w[i][j];
-  }
-  const T factor = length / std::sqrt(square);
+  // A subnormal peak has no reciprocal.
+  const T inverse = 1 / std::max(w.peak(), std::numeric_limits<T>::min());
+  w.map([=](auto v) { return v * inverse; }, w);  // so that its squares cannot overflow
+  const T factor = length / std::sqrt(w.sum_of_squares());
   w.map([=](auto v) { return std::isfinite(factor) ? v * factor : decltype(v){}; }, w);
 }
 
@@ -150,7 +308,7 @@ void exponential(Matrix<T>& w, T length, Matrix<T>& result, Matrix<T>& square, M
   for (double power = norm * norm * norm; power > factorial * (degree + 1) * std::numeric_limits<T>::epsilon();) {
     factorial *= (degree + 1) * (degree + 2), power *= norm * norm, degree += 2;
   }
-  square.multiply(w, w);
+  square.multiply_symmetric(w, w);
   scratch.map([top = T(1 / factorial)](auto v) { return v * top; }, square);
   for (;; degree -= 2) {  // Horner's rule in w², two terms at a time
     factorial /= degree;
@@ -158,10 +316,10 @@ void exponential(Matrix<T>& w, T length, Matrix<T>& result, Matrix<T>& square, M
     factorial /= degree - 1;
     result.add_to_diagonal(T(1 / factorial));
     if (degree == 2) break;
-    scratch.multiply(square, result);
+    scratch.multiply_symmetric(square, result);
   }
   for (; squarings > 0; --squarings) {
-    scratch.multiply(result, result);
+    scratch.multiply_symmetric(result, result);
     result.map([](auto v) { return v; }, scratch);
   }
 }
@@ -170,34 +328,29 @@ template <class T>
 void rpgd_step(Index batch, int n, int threads, const T* roots, const T* factors, const T* gradient, const T* size,
                const T* radius, T* new_roots, T* points) {
   const Index area = Index(n) * n;
-  decompose<T>(batch, n, threads, -1, true, [=](auto&& run) {
+  decompose<T>(batch, n, threads, true, [=](const Share<T>& share) {
     BallProjector<T> projector(n);
-    Matrix<T> root(n), frame(n), a(n), b(n), c(n);
-    const auto find_frame = [&](Index i) {
-      a.read(factors + i * area);
-      frame.multiply(root, a);
+    BasisChange<T> frame(n, share.threads);
+    Matrix<T> a(n, share.threads), b(n, share.threads), c(n, share.threads);
+    const auto step = [&](Index i, int, Matrix<T>& moved) {
+      a.read(roots + i * area);
+      b.read(factors + i * area);
+      frame.rows.multiply(a, b);
+      frame.enter(gradient + i * area);
+      frame.inner.mirror();
+      exponential(frame.inner, size[i], b, c, frame.rows);
+      c.multiply(b, a);
+      moved.multiply_transposed(a, c, kLowerResult);
     };
-    const auto step = [&](Index i, auto& solver, int m) {
-      root.read(roots + i * area);
-      find_frame(i);
-      a.read(gradient + i * area);
-      b.transpose(frame);
-      c.multiply(a, b);
-      b.multiply(frame, c);
-      a.symmetric_part(b);
-      exponential(a, size[i], frame, b, c);
-      a.multiply(frame, root);
-      b.multiply_transposed(root, a);
-      solver.set(m, b[0], b.stride);
-    };
-    const auto pull_back = [&](Index i, auto& solver, int m) {
-      projector(solver, m, radius[i], root);
+    const auto pull_back = [&](Index i, int, const T* values, Matrix<T>& root) {
+      projector(values, radius[i], root);
       root.write(new_roots + i * area);
-      find_frame(i);
-      a.multiply_transposed(frame, frame);  // the same sum on both sides of the diagonal
+      a.read(factors + i * area);
+      b.multiply(root, a);
+      a.multiply_transposed_symmetric(b, b);
       a.write(points + i * area);
     };
-    run(step, pull_back);
+    share.run(-1, step, pull_back);
   });
 }
 

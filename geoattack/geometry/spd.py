@@ -7,20 +7,22 @@ A matrix that holds NaN or infinity gives NaN and leaves its neighbours alone. O
 where it must not be, is a ValueError on the CPU. On a GPU, where a check would stall the stream, it gives NaN.
 """
 
+import math
+from functools import cache
+
 import torch
 from torch import Tensor
 
-from geoattack.geometry.spectral import Spectral, apply_spectral, as_batch, decompose, eigenvalues
-from geoattack.kernels.dispatch import select
-from geoattack.kernels.precision import without_autocast, working_dtype
+from geoattack.geometry.pencil import Pencil
+from geoattack.geometry.spectral import apply_spectral, as_batch, decompose, eigenvalues, sandwich
+from geoattack.kernels.elementary import ROUNDING, Elementary
 
 __all__ = [
     "dist", "egrad2rgrad", "eigh", "eigvalsh", "expm", "expmap", "invsqrtm", "logm", "logmap", "powm", "project",
     "sqrtm",
 ]  # fmt: skip
 
-ROUNDING = 1e-4
-"""Asymmetry, or a negative eigenvalue, beyond this share of a matrix's size is a fault and not rounding."""
+_LOG, _EXP = Elementary("log"), Elementary("exp")
 
 
 def eigh(x: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor]:
@@ -30,13 +32,14 @@ def eigh(x: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor]:
     """
     values, vectors = decompose(_triangle(x, UPLO))
     if x.ndim != 3:
-        values, vectors = values.view(x.shape[:-1]), vectors.view(x.shape)
+        values, vectors = _unflatten(values, x.shape[:-1]), _unflatten(vectors, x.shape)
     return torch.return_types.linalg_eigh((values, vectors))  # type: ignore[attr-defined]
 
 
 def eigvalsh(x: Tensor, UPLO: str = "L") -> Tensor:
     """As `torch.linalg.eigvalsh`."""
-    return eigenvalues(_triangle(x, UPLO)).view(x.shape[:-1])
+    values = eigenvalues(_triangle(x, UPLO))
+    return values if x.ndim == 3 else _unflatten(values, x.shape[:-1])
 
 
 def logm(x: Tensor) -> Tensor:
@@ -63,42 +66,43 @@ def powm(x: Tensor, p: float | Tensor) -> Tensor:
     """xᵖ. A tensor `p` holds one power for each matrix, or one for all, and may need a gradient."""
     if isinstance(p, Tensor):
         return expm(p[..., None, None] * logm(x))
-    domain = _nonnegative if p >= 0 else _positive
-    return _function(x, Spectral(lambda v: domain(v).pow(p), lambda v: p * domain(v).pow(p - 1)))
+    return _function(x, Elementary("power", float(p)))
 
 
 def dist(a: Tensor, b: Tensor) -> Tensor:
     """‖log(a^−½·b·a^−½)‖_F, of shape (...). Its gradient at a = b is zero."""
-    frame = _Frame(a, "a")
-    whitened = frame.whiten(b, "b")
-    logs = _positive(eigenvalues(as_batch(whitened))).log().view(whitened.shape[:-1])
-    frame.require_definite(logs, b, "b")
-    distance = torch.linalg.vector_norm(logs, dim=-1)
-    # Equal matrices leave logarithms of pure rounding, whose norm would have a gradient of full size.
-    return (distance * (a != b).flatten(-2).any(-1)).to(torch.result_type(a, b))
+    pencil, shape = _pencil(a, b, recomposes=False)
+    distance = torch.linalg.vector_norm(_LOG.value(pencil.eigenvalues()), dim=-1)
+    distance = _unflatten(distance, shape[:-2])
+    if _suspect(distance):
+        _explain(distance[..., None], a, "a", b, "b")
+    return _cast(distance, torch.result_type(a, b))
 
 
 def expmap(x: Tensor, v: Tensor) -> Tensor:
     """The end of the geodesic from x with symmetric velocity v: x^½·exp(x^−½·v·x^−½)·x^½."""
-    frame = _Frame(x, "x")
-    return frame.colour(_apply(frame.whiten(v, "v"), _EXP)).to(torch.result_type(x, v))
+    pencil, shape = _pencil(x, v)
+    end = _cast(_unflatten(pencil.apply(_EXP), shape), torch.result_type(x, v))
+    if _suspect(end):
+        _explain(None, x, "x", v, "v")
+    return end
 
 
 def logmap(x: Tensor, y: Tensor) -> Tensor:
     """The velocity at x of the geodesic that ends at y: the inverse of `expmap`."""
-    frame = _Frame(x, "x")
-    log = _apply(frame.whiten(y, "y"), _LOG)
-    frame.require_definite(log[..., 0], y, "y")
-    return frame.colour(log).to(torch.result_type(x, y))
+    pencil, shape = _pencil(x, y)
+    velocity = _cast(_unflatten(pencil.apply(_LOG), shape), torch.result_type(x, y))
+    if _suspect(velocity):
+        _explain(velocity[..., 0], x, "x", y, "y")
+    return velocity
 
 
-@without_autocast
 def egrad2rgrad(x: Tensor, g: Tensor) -> Tensor:
     """The Riemannian gradient x·sym(g)·x, from the Euclidean gradient g."""
-    _require_same_order(x, g)
-    dtype = torch.result_type(x, g)
-    x, g = x.to(working_dtype(dtype)), g.to(working_dtype(dtype))
-    return symmetric(x @ g @ x).to(dtype)
+    points, gradients, shape = _pair(x, g)
+    if points.shape != gradients.shape:
+        points, gradients = torch.broadcast_tensors(points, gradients)
+    return _cast(_unflatten(sandwich(points, gradients), shape), torch.result_type(x, g))
 
 
 def project(center: Tensor, x: Tensor, eps: float | Tensor) -> Tensor:
@@ -106,25 +110,20 @@ def project(center: Tensor, x: Tensor, eps: float | Tensor) -> Tensor:
 
     A matrix inside the ball comes back as it is; any other lands on the boundary, to the rounding of its dtype.
     """
-    radius = torch.as_tensor(eps, dtype=torch.float64)
+    radius, points = torch.as_tensor(eps, dtype=torch.float64), x
     if radius.is_cpu and not (radius >= 0).all():
         raise ValueError(f"eps must be zero or more, not {eps}")
-    frame = _Frame(center, "center")
-    whitened, radius = frame.whiten(x, "x"), radius.to(x.device)[..., None, None]
-    whitened = whitened.expand(torch.broadcast_shapes(whitened.shape, radius.shape))
-    if torch.is_grad_enabled() and (whitened.requires_grad or radius.requires_grad):
-        log = _apply(whitened, _LOG)
-        distance = torch.linalg.matrix_norm(log, keepdim=True)
-        inside = distance <= radius
-        pulled = _apply(log * (torch.where(inside, 1, radius) / torch.where(inside, 1, distance)), _EXP)
-    else:
-        batch = as_batch(whitened)
-        distance = _positive(eigenvalues(batch)).log().norm(dim=-1).view(*whitened.shape[:-2], 1, 1)
-        inside = distance <= radius
-        root = select("spd", batch, batch.shape[-1]).project(batch, radius.expand_as(distance).flatten())
-        pulled = (root.mT @ root).view(whitened.shape).masked_fill(distance.isnan(), torch.nan)
-    frame.require_definite(distance[..., 0], x, "x")
-    return torch.where(inside, x, frame.colour(pulled).to(torch.result_type(center, x)))
+    if radius.ndim:
+        points = x.expand(torch.broadcast_shapes(x.shape, (*radius.shape, 1, 1)))
+    pencil, shape = _pencil(center, points)
+    distance = _unflatten(torch.linalg.vector_norm(_LOG.value(pencil.eigenvalues()), dim=-1), shape[:-2])
+    if _suspect(distance):
+        _explain(distance[..., None], center, "center", x, "x")
+    radius = radius.to(x.device)
+    inside = distance <= radius
+    time = radius.masked_fill(inside, 1) / distance.masked_fill(inside, 1)
+    pulled = _cast(_unflatten(pencil.geodesic(time.reshape(-1, 1)), shape), torch.result_type(center, x))
+    return torch.where(inside[..., None, None], x, pulled)
 
 
 def symmetric(x: Tensor) -> Tensor:
@@ -132,21 +131,10 @@ def symmetric(x: Tensor) -> Tensor:
     return half + half.mT
 
 
+@cache
 def tolerance(dtype: torch.dtype) -> float:
     """ROUNDING, or more for half precision."""
     return max(ROUNDING, 4 * torch.finfo(dtype).eps)
-
-
-def _positive(values: Tensor) -> Tensor:
-    return values.where(values > 0, torch.nan)
-
-
-def _nonnegative(values: Tensor) -> Tensor:
-    return values.clamp(min=0).where(values >= -ROUNDING * values[:, -1:], torch.nan)
-
-
-_LOG = Spectral(lambda values: _positive(values).log(), torch.reciprocal)
-_EXP = Spectral(torch.exp, torch.exp)
 
 
 def _triangle(x: Tensor, uplo: str) -> Tensor:
@@ -155,63 +143,74 @@ def _triangle(x: Tensor, uplo: str) -> Tensor:
     return as_batch(x) if uplo in "Ll" else as_batch(x).mT
 
 
-def _apply(x: Tensor, function: Spectral, max_skew: float = torch.inf) -> Tensor:
-    return apply_spectral(as_batch(x), function, max_skew).view(x.shape)
+# Even a call of torch that changes nothing costs as much as decomposing a small matrix, so these two skip it.
 
 
-def _function(x: Tensor, function: Spectral) -> Tensor:
-    result = apply_spectral(as_batch(x), function, tolerance(x.dtype)).view(x.shape)
-    if x.is_cpu and result[..., 0, 0].isnan().any():
+def _unflatten(x: Tensor, shape: torch.Size) -> Tensor:
+    return x if x.ndim == len(shape) else x.view(tuple(shape))
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _function(x: Tensor, function: Elementary) -> Tensor:
+    result = _unflatten(apply_spectral(as_batch(x), function, tolerance(x.dtype)), x.shape)
+    if _suspect(result):
         _require_symmetric(x, "x")
         if function is not _EXP:
             _require_definite(result[..., 0], x, "x")
-    return result.to(x.dtype)
+    return _cast(result, x.dtype)
 
 
-class _Frame:
-    """The Cholesky factor L of a base point, in float64: in float32, whitening loses the condition number's digits."""
-
-    def __init__(self, base: Tensor, name: str) -> None:
-        self.base = base
-        _require_same_order(base, base)
-        factor, failed = torch.linalg.cholesky_ex(_require_symmetric(base, name))
-        self.factor = factor.masked_fill(failed[..., None, None] != 0, torch.nan)
-        _require_definite(self.factor[..., 0], base, name)
-        identity = torch.eye(base.shape[-1], dtype=torch.float64, device=base.device)
-        self.inverse = torch.linalg.solve_triangular(self.factor, identity, upper=False)
-
-    def whiten(self, x: Tensor, name: str) -> Tensor:
-        _require_same_order(self.base, x)
-        return self.inverse @ _require_symmetric(x, name) @ self.inverse.mT
-
-    def require_definite(self, result: Tensor, x: Tensor, name: str) -> None:
-        _require_definite(result.detach().where(self.factor[..., 0, :1].isfinite(), 0), x, name)
-
-    def colour(self, x: Tensor) -> Tensor:
-        return symmetric(self.factor @ x @ self.factor.mT)
+def _pair(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, torch.Size]:
+    """Both as batches of one dtype, and the shape of a result. A single matrix is not repeated."""
+    first, second, shape = as_batch(x), as_batch(y), x.shape
+    if shape != y.shape:
+        if shape[-1] != y.shape[-1]:
+            raise ValueError(f"the matrices differ in order: shapes {tuple(x.shape)} and {tuple(y.shape)}")
+        if any(i != j and 1 not in (i, j) for i, j in zip(shape[::-1], y.shape[::-1], strict=False)):
+            raise ValueError(f"shapes {tuple(x.shape)} and {tuple(y.shape)} do not broadcast")
+        wide_x, wide_y = torch.broadcast_tensors(x, y)
+        first, second = (
+            (first if len(first) == 1 else as_batch(wide_x)),
+            (second if len(second) == 1 else as_batch(wide_y)),
+        )
+        shape = wide_x.shape
+    return (first, second, shape) if first.dtype == second.dtype else (first.double(), second.double(), shape)
 
 
-def _require_same_order(x: Tensor, y: Tensor) -> None:
-    if as_batch(x).shape[-1] != as_batch(y).shape[-1]:
-        raise ValueError(f"the matrices differ in order: shapes {tuple(x.shape)} and {tuple(y.shape)}")
-    if any(i != j and 1 not in (i, j) for i, j in zip(x.shape[::-1], y.shape[::-1], strict=False)):
-        raise ValueError(f"shapes {tuple(x.shape)} and {tuple(y.shape)} do not broadcast")
+def _pencil(base: Tensor, x: Tensor, recomposes: bool = True) -> tuple[Pencil, torch.Size]:
+    bases, points, shape = _pair(base, x)
+    return Pencil(bases, points, (tolerance(base.dtype), tolerance(x.dtype)), recomposes), shape
 
 
-def _require_symmetric(x: Tensor, name: str) -> Tensor:
-    """The symmetric part in float64; NaN, or an error on the CPU, where x is clearly not symmetric."""
-    plain = x.detach()
-    skewed = (plain - plain.mT).amax((-2, -1)) > tolerance(x.dtype) * plain.abs().amax((-2, -1))
-    if not x.is_cpu:
-        x = x.masked_fill(skewed[..., None, None], torch.nan)
-    elif skewed.any():
+def _suspect(result: Tensor) -> bool:
+    """Whether a result on the CPU may hold NaN."""
+    return result.is_cpu and math.isnan((result.detach() if result.requires_grad else result).sum())
+
+
+@torch.no_grad()
+def _explain(result: Tensor | None, base: Tensor, base_name: str, x: Tensor, name: str) -> None:
+    """Raise if a finite matrix made a pencil fail. `result` has rows (..., k), or is None if x may be indefinite."""
+    _require_symmetric(base, base_name)
+    unit = _pencil(base, base, recomposes=False)[0].eigenvalues()[:, :1].reshape(*base.shape[:-2], 1)
+    _require_definite(unit, base, base_name)
+    _require_symmetric(x, name)
+    if result is not None:
+        _require_definite(result.where(unit == 1, 0), x, name)
+
+
+def _require_symmetric(x: Tensor, name: str) -> None:
+    x = x.detach()
+    skewed = (x - x.mT).amax((-2, -1)) > tolerance(x.dtype) * x.abs().amax((-2, -1))
+    if skewed.any():
         raise ValueError(f"{_locate(name, skewed)} is not symmetric")
-    return symmetric(x.double())
 
 
 def _require_definite(result: Tensor, x: Tensor, name: str) -> None:
-    """Explain NaN in a result's rows (..., k), on the CPU, if a finite matrix of x caused it."""
-    if x.is_cpu and result.isnan().any():
+    """Explain NaN in a result's rows (..., k), if a finite matrix of x caused it."""
+    if result.isnan().any():
         values = eigvalsh(x.detach())
         failed = result.isnan().any(-1).sum_to_size(x.shape[:-2]).bool() & x.isfinite().flatten(-2).all(-1)
         if failed.any():

@@ -1,12 +1,14 @@
 """The symmetric eigendecomposition, and functions U·f(λ)·Uᵀ with one divided-difference backward."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from geoattack.kernels.dispatch import backend, select
+from geoattack.kernels.elementary import Elementary
 from geoattack.kernels.precision import without_autocast, working_dtype
 
 
@@ -17,15 +19,19 @@ class Spectral(NamedTuple):
     slope: Callable[[Tensor], Tensor]
 
 
+Function = Spectral | Elementary
+
+
 def as_batch(x: Tensor) -> Tensor:
     """(..., n, n) as the (batch, n, n), float32 or better, that the kernels take."""
-    if x.ndim < 2 or x.shape[-1] != x.shape[-2] or not x.shape[-1]:
-        raise ValueError(f"expected square matrices (..., n, n), not shape {tuple(x.shape)}")
+    shape = x.shape
+    if len(shape) < 2 or shape[-1] != shape[-2] or not shape[-1]:
+        raise ValueError(f"expected square matrices (..., n, n), not shape {tuple(shape)}")
     if x.dtype not in (torch.float32, torch.float64):
         if not x.is_floating_point():
             raise ValueError(f"expected real floating-point matrices, not {x.dtype}")
         x = x.to(working_dtype(x.dtype))
-    return x if x.ndim == 3 else x.reshape(-1, *x.shape[-2:])
+    return x if len(shape) == 3 else x.reshape(-1, shape[-1], shape[-1])
 
 
 def decompose(x: Tensor, max_skew: float | None = None) -> tuple[Tensor, Tensor]:
@@ -42,11 +48,13 @@ def eigenvalues(x: Tensor, max_skew: float | None = None) -> Tensor:
     return select("spd", x, x.shape[-1]).eigvalsh(x, max_skew)
 
 
-def apply_spectral(x: Tensor, function: Spectral, max_skew: float = torch.inf) -> Tensor:
+def apply_spectral(x: Tensor, function: Function, max_skew: float = torch.inf) -> Tensor:
     """A function of the symmetric part of each matrix in a batch. Nothing is checked: a bad matrix gives NaN."""
     if x.requires_grad and torch.is_grad_enabled():
         return _Apply.apply(x, function, max_skew)
     kernels = select("spd", x, x.shape[-1])
+    if isinstance(function, Elementary):
+        return kernels.matrix_function(x, function, max_skew)
     values, vectors = kernels.eigh(x, max_skew)
     return kernels.compose(vectors, function.value(values.double()))
 
@@ -56,6 +64,34 @@ def congruence(x: Tensor, w: Tensor) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or w.requires_grad):
         return _Congruence.apply(x, w)
     return select("spd", x, max(w.shape)).congruence(x, w)
+
+
+def sandwich(f: Tensor, x: Tensor) -> Tensor:
+    """f·sym(x)·fᵀ for two batches of one shape and dtype. Differentiable."""
+    if torch.is_grad_enabled() and (f.requires_grad or x.requires_grad):
+        return _Sandwich.apply(f, x)
+    return select("spd", x, x.shape[-1]).sandwich(f, x)
+
+
+def for_backward(kernels: ModuleType, x: Tensor) -> ModuleType:
+    """The forward pass's kernels, unless a second derivative is wanted: then torch must see every step."""
+    if not torch.is_grad_enabled():
+        return kernels
+    with backend("torch"):
+        return select("spd", x)
+
+
+class _Sandwich(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, f: Tensor, x: Tensor) -> Tensor:
+        ctx.kernels = select("spd", x, x.shape[-1])
+        ctx.save_for_backward(f, x)
+        return ctx.kernels.sandwich(f, x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        f, x = ctx.saved_tensors
+        return for_backward(ctx.kernels, x).sandwich_backward(f, x, gradient, ctx.needs_input_grad)
 
 
 class _Congruence(torch.autograd.Function):
@@ -75,30 +111,24 @@ class _Congruence(torch.autograd.Function):
 class _Eigh(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, max_skew: float | None) -> tuple[Tensor, Tensor]:
-        # Detached, because autograd forbids editing a view made in here, and callers of torch's eigh may edit theirs.
-        values, vectors = (t.detach() for t in select("spd", x, x.shape[-1]).eigh(x, max_skew))
+        ctx.kernels = select("spd", x, x.shape[-1])
+        values, vectors = ctx.kernels.eigh(x, max_skew)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(values, vectors)
         return values, vectors
 
     @staticmethod
-    @without_autocast
     def backward(ctx: Any, d_values: Tensor | None, d_vectors: Tensor | None) -> tuple[Tensor | None, None]:
         values, vectors = ctx.saved_tensors
+        kernels = for_backward(ctx.kernels, values)
         if d_vectors is None:
-            return None if d_values is None else (vectors * d_values[:, None, :]) @ vectors.mT, None
-        # Within an eigenspace the basis is arbitrary, so a rotation there gets no gradient.
-        gaps = values[:, None, :] - values[:, :, None]
-        turn = vectors.mT @ d_vectors
-        inner = (turn - turn.mT) / torch.where(gaps == 0, torch.inf, 2 * gaps)
-        if d_values is not None:
-            inner = inner + torch.diag_embed(d_values)
-        return vectors @ inner @ vectors.mT, None
+            return None if d_values is None else kernels.compose(vectors, d_values.double()), None
+        return kernels.eigh_backward(vectors, values, d_vectors, d_values), None
 
 
 class _Apply(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, function: Spectral, max_skew: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, function: Function, max_skew: float) -> Tensor:
         ctx.kernels, ctx.function = select("spd", x, x.shape[-1]), function
         values, vectors = ctx.kernels.eigh(x, max_skew)
         values = values.double()
@@ -109,10 +139,8 @@ class _Apply(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         x, vectors, values, mapped = ctx.saved_tensors
-        kernels = ctx.kernels
-        if torch.is_grad_enabled():  # a second derivative is wanted, so torch must see every step
-            with backend("torch"):
-                kernels = select("spd", x)
+        kernels = for_backward(ctx.kernels, x)
+        if torch.is_grad_enabled():
             values, vectors = torch.linalg.eigh((x + x.mT) / 2)
             values = values.double()
             mapped = ctx.function.value(values)

@@ -45,12 +45,18 @@ def test_gradients_of_every_function(backend):
         (ga.spd.egrad2rgrad, (a, c)),
         (ga.spd.powm, (b, p)),
         (ga.spd.project, (a, c, p)),
+        (lambda p: ga.spd.project(a.detach(), c.detach(), p), (p,)),
+        (lambda x: ga.spd.logmap(x, b.detach()), (c,)),
         (lambda x: ga.spd.eigh(ga.spd.symmetric(x)).eigenvectors.square(), (c,)),
         (lambda x: ga.spd.eigvalsh(ga.spd.symmetric(x)), (c,)),
     ]:
         assert gradcheck(function, inputs, fast_mode=True)
     assert gradgradcheck(ga.spd.logm, (c,), fast_mode=True)
     assert gradgradcheck(ga.spd.dist, (c, b), fast_mode=True)
+    for function in (ga.spd.logmap, ga.spd.expmap, ga.spd.egrad2rgrad):
+        assert gradgradcheck(function, (c, b), fast_mode=True)
+    assert gradgradcheck(ga.spd.project, (c, b, p), fast_mode=True)
+    assert gradgradcheck(lambda x: ga.spd.eigh(ga.spd.symmetric(x)).eigenvectors.square(), (c,), fast_mode=True)
     assert not torch.autograd.grad(ga.spd.dist(c, c.detach()), c)[0].any()
 
 
@@ -73,6 +79,19 @@ def test_geodesic_identities_in_any_unit(backend, unit):
     torch.testing.assert_close(ga.spd.expmap(a, ga.spd.logmap(a, b)) / unit, b.expand(3, 4, 7, 7) / unit)
     assert relative_error(ga.spd.expm(ga.spd.logm(b.float())), b) < 1e-4
     assert relative_error(ga.spd.egrad2rgrad(b, b.inverse()), b) < 1e-12
+
+
+@cpu_backends
+@pytest.mark.parametrize("shapes", [((), ()), ((), (2,)), ((3,), (1, 1)), ((3, 1), (2,)), ((1,), (0,))], ids=str)
+@pytest.mark.parametrize("name", ["dist", "expmap", "logmap", "egrad2rgrad", "project"])
+def test_two_points_broadcast_and_promote(backend, name, shapes):
+    function = (lambda *pair: ga.spd.project(*pair, 0.5)) if name == "project" else getattr(ga.spd, name)
+    leaves = [random_spd(*shapes[0], n=3, condition=4).float(), random_spd(*shapes[1], n=3, condition=4)]
+    leaves = [t.requires_grad_() for t in leaves]
+    wide = torch.broadcast_tensors(*leaves)
+    result, expected = function(*leaves), function(*(t.double().reshape(-1, 3, 3) for t in wide))
+    torch.testing.assert_close(result, expected.view(wide[0].shape[:-2] + expected.shape[1:]))
+    torch.testing.assert_close(*(torch.autograd.grad(t.square().sum(), leaves) for t in (result, expected)))
 
 
 def test_project_moves_along_the_geodesic(device):
@@ -108,6 +127,7 @@ def test_bad_matrices_are_named_and_nan_stays_put(backend):
         lambda x: ga.spd.dist(x, good[0]),
         lambda x: ga.spd.dist(good[0], x),
         lambda x: ga.spd.logmap(good, x),
+        lambda x: ga.spd.expmap(x, -good),
         lambda x: ga.spd.project(good, x, 0.1),
     ):
         with pytest.raises(ValueError, match=r"\[1\] is not positive definite"):

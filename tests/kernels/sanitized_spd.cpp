@@ -2,7 +2,7 @@
 #include <cstdio>
 #include <random>
 
-#include "spd.h"
+#include "pencil.h"
 
 using namespace geoattack;
 
@@ -32,13 +32,26 @@ bool sound(int batch, int n) {
   project<T>(batch, n, 2, x.data(), lengths.data(), root.data());
   rpgd_step<T>(batch, n, 2, root.data(), vectors.data(), x.data(), lengths.data(), lengths.data(), rebuilt.data(), point.data());
   for (int k = 0; k < batch * area; ++k) ok &= std::isfinite(point[k]) == (k / area != spoilt);
+
+  matrix_function<T>(batch, n, 2, x.data(), kLog, 0, 1e-4, 1e-4, root.data());
+  eigh_backward<T>(batch, n, 2, vectors.data(), values.data(), x.data(), values.data(), rebuilt.data());
+  sandwich<T>(batch, n, 2, x.data(), root.data(), point.data());
+  sandwich_backward<T>(batch, n, 2, x.data(), point.data(), rebuilt.data(), root.data(), vectors.data());
+  for (int k = 0; k < batch * area; ++k) ok &= std::isfinite(root[k]) == (k / area != spoilt);
+
+  std::vector<double> ratios(batch * n), frames(batch * area), duals(frames), d_base(frames), d_x(frames);
+  pencil<T>(batch, n, 2, x.data(), 0, x.data(), 1, 1e-4, 1e-4, ratios.data(), nullptr, nullptr);
+  pencil<T>(batch, n, 2, x.data(), 1, point.data(), 0, 1e-4, 1e-4, ratios.data(), frames.data(), duals.data());
+  pencil_backward(batch, n, 2, frames.data(), duals.data(), frames.data(), ratios.data(), ratios.data(), ones.data(),
+                  d_base.data(), d_x.data(), 1e-5);
+  for (int k = 0; k < batch * area; ++k) ok &= std::isfinite(d_x[k]) == (k / area != spoilt);
   if (!ok) std::printf("wrong result: %d matrices of order %d, %zu bytes\n", batch, n, sizeof(T));
   return ok;
 }
 
 int main() {
-  bool ok = sound<float>(2, 128);
-  for (int n : {1, 2, 3, 7, 8, 16, 17, 22, 33, 65})
+  bool ok = sound<float>(1, 128) & sound<float>(3, 65) & sound<double>(3, 67);
+  for (int n : {1, 2, 3, 7, 8, 16, 17, 22, 33})
     for (int batch : {1, 2, 19}) ok &= sound<float>(batch, n) & sound<double>(batch, n);
   return !ok;
 }

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from geoattack.kernels.dispatch import select
+from geoattack.kernels.elementary import Elementary
 from tests.support import SPD_SETS, airm_distance, random_spd, real_set, relative_error, with_spectrum
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
@@ -21,8 +22,9 @@ def run(device):
         out = getattr(select("spd", moved[0], args[0].shape[-1]), name)(*moved, **options)
         torch.testing.assert_close(moved, before, rtol=0, atol=0, equal_nan=True)
         results = out if isinstance(out, tuple) else (out,)
-        assert all((t.dtype, t.device) == (moved[0].dtype, moved[0].device) for t in results)
-        return tuple(t.cpu() for t in out) if isinstance(out, tuple) else out.cpu()
+        dtype = torch.float64 if name == "pencil" else moved[0].dtype
+        assert all(t is None or (t.dtype, t.device) == (dtype, moved[0].device) for t in results)
+        return tuple(t if t is None else t.cpu() for t in out) if isinstance(out, tuple) else out.cpu()
 
     return call
 
@@ -93,6 +95,35 @@ def hard_matrices(n):
 def test_eigh_of_repeated_singular_indefinite_and_graded_matrices(run, batch, n, dtype):
     x = torch.cat([hard_matrices(n), random_spd(batch, n=n)]).to(dtype)
     assert_decomposes(x, *run("eigh", x))
+
+
+def hard_tridiagonals(n):
+    """Matrices whose halves share eigenvalues, exactly or nearly, or barely touch."""
+    ramp, inner = torch.arange(n, dtype=torch.float64), torch.arange(1, n, dtype=torch.float64)
+    ones, noise = torch.ones_like(inner), torch.randn(4, n, dtype=torch.float64)
+    bands = [((ramp % 21 - 10).abs(), ones.where(inner % 21 > 0, glue)) for glue in (1e-3, 1e-8, 1e-14, 0)]
+    bands += [(ramp * 0 + 1, noise[0, 1:] * size) for size in (1e-5, 1e-9, 1e-15)]
+    bands += [(ramp * 0, (inner * (n - inner)).sqrt()), (ramp * 0 + 2, -ones), (ramp % 2, ones * 1e-7)]
+    bands += [((8 * noise[1]).exp(), (8 * noise[2, 1:]).exp() * noise[3, 1:]), (0.1**ramp, 0.1**inner)]
+    return torch.stack([torch.diag(d) + torch.diag(e, 1) + torch.diag(e, -1) for d, e in bands])
+
+
+@each_dtype
+@pytest.mark.parametrize("backend", ["native"], indirect=True)
+@pytest.mark.parametrize("n", [22, 65, 128, 203])
+def test_eigh_of_tridiagonal_matrices_that_are_hard_to_split(run, n, dtype):
+    x = hard_tridiagonals(n).to(dtype)
+    values, vectors = run("eigh", x)
+    assert_decomposes(x, values, vectors)
+    assert torch.equal(run("eigvalsh", x), values)
+
+
+@pytest.mark.parametrize("backend", ["native"], indirect=True)
+def test_small_eigenvalues_of_a_large_matrix_are_as_good_as_lapacks(run):
+    grades = torch.logspace(0, -2, 100, dtype=torch.float64)
+    x = (random_spd(8, n=100) * grades[:, None] * grades).float()
+    exact, lapack = torch.linalg.eigvalsh(x.double()), torch.linalg.eigvalsh(x)
+    assert (run("eigvalsh", x) / exact - 1).abs().amax(1).mean() <= 2 * (lapack / exact - 1).abs().amax(1).mean()
 
 
 @each_dtype
@@ -185,6 +216,102 @@ def test_compose_backward_works_in_any_unit_and_beside_an_outlier(run, dtype):
     roots = values.sqrt()
     out = run("compose_backward", ones[:, 0].diag_embed(), values, roots, 0.5 / roots, ones)
     assert (out * (roots[:, :, None] + roots[:, None, :]) - 1).abs().max() < tolerance(out)
+
+
+@each_dtype
+@each_size
+def test_eigh_backward_is_torchs(run, batch, n, dtype):
+    x = with_spectrum(torch.arange(n) + torch.rand(batch, n) / 2).requires_grad_()
+    values, vectors = torch.linalg.eigh(x)
+    d_values, d_vectors = torch.randn(batch, n, dtype=dtype), torch.randn(batch, n, n, dtype=dtype)
+    (expected,) = torch.autograd.grad((values, vectors), x, (d_values.double(), d_vectors.double()))
+    out = run("eigh_backward", vectors.detach().to(dtype), values.detach().to(dtype), d_vectors, d_values)
+    assert relative_error(out, (expected + expected.mT) / 2) < 2 * tolerance(out)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("function", "defined"),
+    [
+        (Elementary("exp"), 4),
+        *((Elementary("power", p), 3) for p in (0, 0.3, 0.5)),
+        *((f, 1) for f in (Elementary("log"), Elementary("power", -0.5), Elementary("power", -2))),
+    ],
+    ids=str,
+)
+def test_matrix_function_within_and_beyond_its_domain(run, function, defined, dtype):
+    edges = torch.tensor([[0, 1, 2], [-1e-4, 1, 2], [-3e-4, 1, 2]]).diag_embed()
+    x = torch.cat([random_spd(1, n=3, condition=3), edges]).to(dtype)
+    out = run("matrix_function", x, function=function, max_skew=1e-4)
+    scalar = {"exp": torch.exp, "log": torch.log}.get(function.kind, lambda v: v.relu() ** function.p)
+    assert relative_error(out[:defined], matrix_function(x[:defined], scalar)) < tolerance(x)
+    assert out[defined:].isnan().all()
+
+
+SKEWS = {"max_skews": (1e-4, 1e-2)}
+
+
+@each_dtype
+@each_size
+def test_pencil(run, interpreted, batch, n, dtype):
+    if interpreted and n > 13:
+        pytest.skip("too slow in Triton's interpreter")
+    base, x = random_spd(batch, n=n, condition=4).to(dtype), torch.randn(batch, n, n, dtype=dtype)
+    x = x + x.mT
+    for pair in [(base, x), (base[:1], x), (base, x[:1])]:
+        values, frames, duals = run("pencil", *pair, **SKEWS)
+        expected_base, expected_x = torch.broadcast_tensors(*pair)
+        assert (values.diff() >= 0).all()
+        assert relative_error(frames @ frames.mT, expected_base) < tolerance(values)
+        assert relative_error(frames * values[:, None, :] @ frames.mT, expected_x) < 2 * tolerance(values)
+        assert relative_error(frames.mT @ duals, torch.eye(n).expand(batch, n, n)) < tolerance(values)
+    alone, *others = run("pencil", *pair, frames=False, duals=False, **SKEWS)
+    assert others == [None, None] and relative_error(alone, values) < tolerance(values)
+
+
+@each_dtype
+def test_pencil_refuses_each_bad_pair_alone_and_knows_equal_matrices(run, dtype):
+    base, x = random_spd(2, 11, n=6).to(dtype)
+    clean = run("pencil", base, x, **SKEWS)
+    base[0, 5, 5], base[1, 0, 5], base[2, 1, 1], base[3, 4, 1] = -1, torch.nan, torch.inf, base[3, 4, 1] + 0.1
+    x[4, 0, 5], x[5, 2, 2], x[6, 1, 4] = torch.nan, -torch.inf, x[6, 1, 4] + 2
+    x[0], x[7], x[8, 1, 4] = base[0], base[7], x[8, 1, 4] + 0.1
+    results = run("pencil", base, x, **SKEWS)
+    assert (results[0][7] == 1).all()
+    for result, expected in zip(results, clean, strict=True):
+        assert result[:7].isnan().all() and result[7:].isfinite().all()
+        assert torch.equal(result[9:], expected[9:])
+
+
+@pytest.mark.parametrize("n", [1, 3, 8, 22])
+def test_pencil_backward_is_the_gradient_of_the_exponential_map(run, n):
+    base, x, gradient = random_spd(5, n=n, condition=4), *torch.randn(2, 5, n, n, dtype=torch.float64) / n
+    x = torch.cat([(x + x.mT)[1:], 0.3 * base[4:]])  # the last has a single eigenvalue
+    leaves = [t.clone().requires_grad_() for t in (base, x)]
+    end = leaves[0] @ torch.linalg.matrix_exp(torch.linalg.solve(*leaves))
+    expected = torch.autograd.grad(end + end.mT, leaves, gradient / 2)
+    factor = torch.linalg.cholesky(base)
+    values, vectors = torch.linalg.eigh(factor.inverse() @ x @ factor.inverse().mT)
+    problem = factor @ vectors, factor.inverse().mT @ vectors, values, values.exp(), values.exp(), gradient
+    results = run("pencil_backward", *problem)
+    for result, full in zip(results, expected, strict=True):
+        assert relative_error(result, (full + full.mT) / 2) < 1e-10
+    torch.testing.assert_close(run("pencil_backward", *problem, wanted=(False, True)), (None, results[1]))
+    torch.testing.assert_close(run("pencil_backward", *problem, wanted=(True, False)), (results[0], None))
+
+
+@each_dtype
+@each_size
+def test_sandwich_and_its_backward(run, batch, n, dtype):
+    f, x, gradient = torch.randn(3, batch, n, n, dtype=dtype)
+    leaves = [t.double().clone().requires_grad_() for t in (f, x)]
+    expected = leaves[0] @ (leaves[1] + leaves[1].mT) @ leaves[0].mT / 2
+    out, results = run("sandwich", f, x), run("sandwich_backward", f, x, gradient)
+    assert torch.equal(out, out.mT) and relative_error(out, expected) < tolerance(x)
+    for result, wanted in zip(results, torch.autograd.grad(expected, leaves, gradient.double()), strict=True):
+        assert relative_error(result, wanted) < tolerance(x)
+    torch.testing.assert_close(run("sandwich_backward", f, x, gradient, wanted=(False, True)), (None, results[1]))
+    torch.testing.assert_close(run("sandwich_backward", f, x, gradient, wanted=(True, False)), (results[0], None))
 
 
 def projected(s, radius):
@@ -283,48 +410,81 @@ def test_rpgd_step_stays_in_the_range_of_a_singular_centre(run, dtype):
     assert relative_error(point, basis @ expected @ basis.T) < 4 * tolerance(point)
 
 
-def every_call(batch):
-    root, factor, gradient, size, radius = step_problem(batch, 5, torch.float64)
+def every_call(batch, n=5):
+    root, factor, gradient, size, radius = step_problem(batch, n, torch.float64)
     values, vectors = torch.linalg.eigh(gram(factor))
     return {
         "eigh": [gram(factor)],
         "eigvalsh": [gram(factor)],
         "compose": [vectors, values],
         "compose_backward": [vectors, values, values.log(), 1 / values, gradient],
+        "eigh_backward": [vectors, values, gradient],
+        "matrix_function": [gram(factor)],
+        "pencil": [gram(factor), gram(root)],
+        "pencil_backward": [factor, root, values, values.log(), 1 / values, gradient],
+        "sandwich": [factor, gradient],
+        "sandwich_backward": [factor, root, gradient],
         "project": [gram(factor), radius],
         "rpgd_step": [root, factor, gradient, size, radius],
     }
 
 
 each_primitive = pytest.mark.parametrize("name", list(every_call(1)))
+OPTIONS = {"matrix_function": {"function": Elementary("log"), "max_skew": 1e-4}, "pencil": SKEWS}
+
+
+@pytest.fixture
+def call(run, name):
+    """The results of the primitive under test, always as a tuple."""
+
+    def results(*args):
+        out = run(name, *args, **OPTIONS.get(name, {}))
+        return out if isinstance(out, tuple) else (out,)
+
+    return results
 
 
 @each_primitive
-def test_strides_do_not_matter(run, name):
+def test_strides_do_not_matter(call, name):
     args = every_call(5)[name]
     spread = [torch.stack([t, t + torch.nan], -1)[..., 0] for t in args]
     by_columns = [t.mT.contiguous().mT if t.ndim > 1 else t for t in args]
-    expected = run(name, *(t.contiguous() for t in args))
+    expected = call(*(t.contiguous() for t in args))
     for strided in (spread, by_columns):
-        torch.testing.assert_close(run(name, *strided), expected, rtol=0, atol=1e-12)
+        torch.testing.assert_close(call(*strided), expected, rtol=0, atol=1e-12)
 
 
 @each_primitive
-def test_a_nan_stays_in_its_matrix(run, name):
+def test_a_nan_stays_in_its_matrix(call, name):
     args = every_call(5)[name]
-    clean = run(name, *args)
+    clean = call(*args)
     args[0][0, 3, 1] = torch.nan
-    out = run(name, *args)
-    for result, expected in zip(*(r if isinstance(r, tuple) else (r,) for r in (out, clean)), strict=True):
+    out = call(*args)
+    for result, expected in zip(out, clean, strict=True):
         assert result[0].isnan().any()
         assert torch.equal(result[1:], expected[1:])
 
 
 @each_primitive
-def test_empty_batch(run, name):
-    out = run(name, *every_call(0)[name])
-    shapes = {"eigh": [(0, 5), (0, 5, 5)], "eigvalsh": [(0, 5)], "rpgd_step": [(0, 5, 5)] * 2}.get(name, [(0, 5, 5)])
-    assert [t.shape for t in (out if isinstance(out, tuple) else (out,))] == shapes
+def test_empty_batch(call, name):
+    shapes = [(0, *t.shape[1:]) for t in call(*every_call(1)[name])]
+    assert [t.shape for t in call(*every_call(0)[name])] == shapes
+
+
+@each_primitive
+@pytest.mark.parametrize("backend", ["native"], indirect=True)
+@pytest.mark.parametrize("n", [3, 22, 64, 101])
+def test_a_result_depends_on_neither_the_batch_nor_the_threads(call, name, n):
+    args, before = every_call(9, n)[name], torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        expected = call(*args)
+        torch.set_num_threads(3)
+        for part in (slice(9), slice(7, 8)):
+            for result, whole in zip(call(*(t[part] for t in args)), expected, strict=True):
+                assert torch.equal(result, whole[part])
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (5, 9), (22, 7), (33, 33)])

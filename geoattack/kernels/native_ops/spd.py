@@ -1,72 +1,151 @@
-"""Launchers for the SPD primitives of csrc/spd.h. `torch_ops.spd` says what each computes."""
+"""Launchers for the SPD primitives of csrc/spd.h and csrc/pencil.h. `torch_ops.spd` says what each computes.
 
-import torch
-from torch import Tensor
+For a small matrix these lines are most of the time, and torch parses plain integers faster than a shape.
+"""
 
-from geoattack.kernels.native_ops.library import library
+from typing import Any
+
+from torch import Tensor, float64
+
+from geoattack.kernels.elementary import ROUNDING, Elementary
+from geoattack.kernels.native_ops.buffers import kernels, readable, run
 from geoattack.kernels.torch_ops.spd import CLOSE
 
-AUTO_SIZE = 192  # beyond it, LAPACK's blocked and threaded solver catches up
+AUTO_SIZE = 512  # beyond it, LAPACK's blocked and threaded solver catches up
+_FUNCTIONS = {"log": 0, "exp": 1, "power": 2}
 
 
 def eigh(x: Tensor, max_skew: float | None = None) -> tuple[Tensor, Tensor]:
-    values, rows = x.new_empty(x.shape[:2]), x.new_empty(x.shape)
-    _launch("eigh", x.contiguous(), values, rows, -1.0 if max_skew is None else max_skew)
-    return values, rows.mT
+    compiled, batch, n = _kernels_for(x)
+    x, values, vectors = x.contiguous(), x.new_empty(batch, n), _by_columns(x, batch, n)
+    run(compiled.eigh, batch, n, x, values, vectors, -1.0 if max_skew is None else max_skew)
+    return values, vectors
 
 
 def eigvalsh(x: Tensor, max_skew: float | None = None) -> Tensor:
-    values = x.new_empty(x.shape[:2])
-    _launch("eigh", x.contiguous(), values, 0, -1.0 if max_skew is None else max_skew)
+    compiled, batch, n = _kernels_for(x)
+    values = x.new_empty(batch, n)
+    run(compiled.eigh, batch, n, x.contiguous(), values, 0, -1.0 if max_skew is None else max_skew)
     return values
 
 
+def eigh_backward(vectors: Tensor, values: Tensor, d_vectors: Tensor, d_values: Tensor | None = None) -> Tensor:
+    compiled, batch, n = _kernels_for(vectors)
+    out = vectors.new_empty(batch, n, n)
+    values, d_vectors = readable(values, out.dtype, (batch, n)), readable(d_vectors, out.dtype, out.shape)
+    diagonal = 0 if d_values is None else readable(d_values, out.dtype, (batch, n))
+    run(compiled.eigh_backward, batch, n, _columns(vectors), values, d_vectors, diagonal, out)
+    return out
+
+
 def compose(vectors: Tensor, mapped: Tensor) -> Tensor:
-    out = vectors.new_empty(vectors.shape)
-    _launch("compose", vectors.mT.contiguous(), _buffer(mapped, torch.float64, vectors.shape[:2]), out)
+    compiled, batch, n = _kernels_for(vectors)
+    out = vectors.new_empty(batch, n, n)
+    run(compiled.compose, batch, n, _columns(vectors), readable(mapped, float64, (batch, n)), out)
     return out
 
 
 def compose_backward(vectors: Tensor, values: Tensor, mapped: Tensor, slopes: Tensor, gradient: Tensor) -> Tensor:
-    out = vectors.new_empty(vectors.shape)
-    spectra = [_buffer(v, torch.float64, vectors.shape[:2]) for v in (values, mapped, slopes)]
-    _launch("compose_backward", vectors.mT.contiguous(), *spectra, _buffer(gradient, out.dtype, out.shape), out, CLOSE)
+    compiled, batch, n = _kernels_for(vectors)
+    out = vectors.new_empty(batch, n, n)
+    spectra = [readable(v, float64, (batch, n)) for v in (values, mapped, slopes)]
+    gradient = readable(gradient, out.dtype, out.shape)
+    run(compiled.compose_backward, batch, n, _columns(vectors), *spectra, gradient, out, CLOSE)
     return out
 
 
+def matrix_function(x: Tensor, function: Elementary, max_skew: float) -> Tensor:
+    compiled, batch, n = _kernels_for(x)
+    out, kind = x.new_empty(batch, n, n), _FUNCTIONS[function.kind]
+    run(compiled.matrix_function, batch, n, x.contiguous(), kind, function.p, max_skew, ROUNDING, out)
+    return out
+
+
+def pencil(
+    base: Tensor, x: Tensor, max_skews: tuple[float, float], frames: bool = True, duals: bool = True
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    compiled, bases, n = _kernels_for(base)
+    points = x.shape[0]
+    batch = points if bases == 1 else bases
+    x = readable(x, base.dtype, (1 if points == 1 else batch, n, n))
+    values = x.new_empty(batch, n, dtype=float64)
+    results = [_by_columns(values, batch, n) if wanted else None for wanted in (frames, duals)]
+    run(compiled.pencil, batch, n, base.contiguous(), bases > 1, x, points > 1, *max_skews, values, *_or_null(results))
+    return values, results[0], results[1]
+
+
+def pencil_backward(
+    frames: Tensor,
+    duals: Tensor,
+    values: Tensor,
+    mapped: Tensor,
+    slopes: Tensor,
+    gradient: Tensor,
+    wanted: tuple[bool, bool] = (True, True),
+) -> tuple[Tensor | None, Tensor | None]:
+    _, batch, n = _kernels_for(frames)
+    matrices = [readable(m, float64, (batch, n, n)) for m in (frames.mT, duals.mT, gradient)]
+    spectra = [readable(v, float64, (batch, n)) for v in (values, mapped, slopes)]
+    results = [frames.new_empty(batch, n, n) if want else None for want in wanted]
+    run(kernels("spd", float64).pencil_backward, batch, n, *matrices, *spectra, *_or_null(results), CLOSE)
+    return results[0], results[1]
+
+
+def sandwich(f: Tensor, x: Tensor) -> Tensor:
+    compiled, batch, n = _kernels_for(f)
+    out = f.new_empty(batch, n, n)
+    run(compiled.sandwich, batch, n, f.contiguous(), readable(x, f.dtype, f.shape), out)
+    return out
+
+
+def sandwich_backward(
+    f: Tensor, x: Tensor, gradient: Tensor, wanted: tuple[bool, bool] = (True, True)
+) -> tuple[Tensor | None, Tensor | None]:
+    compiled, batch, n = _kernels_for(f)
+    matrices = [readable(m, f.dtype, f.shape) for m in (f, x, gradient)]
+    results = [f.new_empty(batch, n, n) if want else None for want in wanted]
+    run(compiled.sandwich_backward, batch, n, *matrices, *_or_null(results))
+    return results[0], results[1]
+
+
 def congruence(x: Tensor, w: Tensor) -> Tensor:
-    k = w.shape[1]
-    out = x.new_empty((len(x), k, k))
-    _launch("congruence", x.contiguous(), _buffer(w, x.dtype, torch.Size((x.shape[1], k))), k, out)
+    (compiled, batch, n), k = _kernels_for(x), w.shape[1]
+    out = x.new_empty(batch, k, k)
+    run(compiled.congruence, batch, n, x.contiguous(), readable(w, x.dtype, (n, k)), k, out)
     return out
 
 
 def project(s: Tensor, radius: Tensor) -> Tensor:
-    root = s.new_empty(s.shape)
-    _launch("project", s.contiguous(), _buffer(radius, s.dtype, s.shape[:1]), root)
+    compiled, batch, n = _kernels_for(s)
+    root = s.new_empty(batch, n, n)
+    run(compiled.project, batch, n, s.contiguous(), readable(radius, s.dtype, (batch,)), root)
     return root
 
 
 def rpgd_step(root: Tensor, factor: Tensor, gradient: Tensor, size: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
-    new_root, point = root.new_empty(root.shape), root.new_empty(root.shape)
-    matrices = [_buffer(m, root.dtype, root.shape) for m in (root, factor, gradient)]
-    lengths = [_buffer(v, root.dtype, root.shape[:1]) for v in (size, radius)]
-    _launch("rpgd_step", *matrices, *lengths, new_root, point)
+    compiled, batch, n = _kernels_for(root)
+    new_root, point = root.new_empty(batch, n, n), root.new_empty(batch, n, n)
+    matrices = [readable(m, root.dtype, root.shape) for m in (root, factor, gradient)]
+    lengths = [readable(v, root.dtype, (batch,)) for v in (size, radius)]
+    run(compiled.rpgd_step, batch, n, *matrices, *lengths, new_root, point)
     return new_root, point
 
 
-def _buffer(x: Tensor, dtype: torch.dtype, shape: torch.Size) -> Tensor:
-    """The kernels see only an address, so anything but the expected memory must stop here."""
-    if x.dtype != dtype or x.shape != shape or not x.is_cpu:
-        raise ValueError(f"expected {dtype} of shape {tuple(shape)} on the CPU, not {x.dtype} of {tuple(x.shape)}")
-    return x.contiguous()
-
-
-def _launch(name: str, matrices: Tensor, *arguments: Tensor | float) -> None:
+def _kernels_for(matrices: Tensor) -> tuple[Any, int, int]:
+    """The kernels of their dtype, their number and their order."""
     batch, n, columns = matrices.shape
-    if n != columns or matrices.dtype not in (torch.float32, torch.float64):
-        raise ValueError(f"expected square float32 or float64 matrices, not {matrices.dtype} of {n} × {columns}")
-    if batch and n:
-        kernels = library().spd_float32 if matrices.dtype == torch.float32 else library().spd_float64
-        addresses = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
-        getattr(kernels, name)(batch, n, torch.get_num_threads(), matrices.data_ptr(), *addresses)
+    if n != columns or not matrices.is_cpu:
+        raise ValueError(f"expected square matrices on the CPU, not {n} × {columns} on {matrices.device}")
+    return kernels("spd", matrices.dtype), batch, n
+
+
+def _by_columns(like: Tensor, batch: int, n: int) -> Tensor:
+    return like.new_empty_strided((batch, n, n), (n * n, 1, n))
+
+
+def _columns(matrices: Tensor) -> Tensor:
+    return matrices.mT.contiguous()
+
+
+def _or_null(results: list[Tensor | None]) -> list[Tensor | int]:
+    return [0 if result is None else result for result in results]

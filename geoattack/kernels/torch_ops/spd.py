@@ -4,9 +4,12 @@ Matrices are (batch, n, n), float32 or float64, with any strides. The batch may 
 on another's, and no argument is modified.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from geoattack.kernels.elementary import Elementary
 from geoattack.kernels.precision import without_autocast
 
 # Closer than this, relatively, a difference quotient in float64 is worse than the mean of the two slopes.
@@ -21,7 +24,7 @@ def eigh(x: Tensor, max_skew: float | None = None) -> tuple[Tensor, Tensor]:
     """
     x, bad = _screen(x, max_skew)
     values, vectors = torch.linalg.eigh(x)
-    return values.masked_fill_(bad[:, 0], torch.nan), vectors.masked_fill_(bad, torch.nan)
+    return values.masked_fill(bad[:, 0], torch.nan), vectors.masked_fill(bad, torch.nan)
 
 
 def eigvalsh(x: Tensor, max_skew: float | None = None) -> Tensor:
@@ -31,8 +34,19 @@ def eigvalsh(x: Tensor, max_skew: float | None = None) -> Tensor:
 
 
 @without_autocast
+def eigh_backward(vectors: Tensor, values: Tensor, d_vectors: Tensor, d_values: Tensor | None = None) -> Tensor:
+    """The symmetric gradient of `eigh`. Within an eigenspace the basis is arbitrary, so a turn there gets none."""
+    gaps = values[:, None, :] - values[:, :, None]
+    turn = vectors.mT @ d_vectors
+    inner = (turn - turn.mT) / torch.where(gaps == 0, torch.inf, 2 * gaps)
+    if d_values is not None:
+        inner = inner + torch.diag_embed(d_values)
+    return vectors @ inner @ vectors.mT
+
+
+@without_autocast
 def compose(vectors: Tensor, mapped: Tensor) -> Tensor:
-    """U·diag(mapped)·Uᵀ, exactly symmetric. `mapped` is float64 (batch, n); the result has U's dtype."""
+    """U·diag(mapped)·Uᵀ, exactly symmetric, for any U. `mapped` is float64 (batch, n); the result has U's dtype."""
     return _symmetric((vectors * mapped.to(vectors.dtype)[:, None, :]) @ vectors.mT)
 
 
@@ -43,15 +57,79 @@ def compose_backward(vectors: Tensor, values: Tensor, mapped: Tensor, slopes: Te
     `values`, `mapped` and `slopes` are λ, f(λ) and f′(λ), all float64 (batch, n). K takes the mean slope where both
     f and f′ are CLOSE. That test is relative and per pair, so it holds in any unit and beside any outlier.
     """
-
-    def close(v: Tensor) -> Tensor:
-        return (v[:, :, None] - v[:, None, :]).abs() <= CLOSE * (v.abs()[:, :, None] + v.abs()[:, None, :])
-
-    gaps = values[:, :, None] - values[:, None, :]
-    quotients = (mapped[:, :, None] - mapped[:, None, :]) / torch.where(gaps == 0, 1, gaps)
-    mean_slopes = (slopes[:, :, None] + slopes[:, None, :]) / 2
-    divided = torch.where((gaps == 0) | (close(mapped) & close(slopes)), mean_slopes, quotients)
+    divided = _divided_differences(values, mapped, slopes)
     return vectors @ (divided.to(vectors.dtype) * (vectors.mT @ _symmetric(gradient) @ vectors)) @ vectors.mT
+
+
+def matrix_function(
+    x: Tensor,
+    function: Elementary,
+    max_skew: float,
+    eigh: Callable[..., tuple[Tensor, Tensor]] = eigh,
+    compose: Callable[..., Tensor] = compose,
+) -> Tensor:
+    """U·f(λ)·Uᵀ in one call. A back end without a kernel for it passes its own two halves."""
+    values, vectors = eigh(x, max_skew)
+    return compose(vectors, function.value(values.double()))
+
+
+def pencil(
+    base: Tensor,
+    x: Tensor,
+    max_skews: tuple[float, float],
+    frames: bool = True,
+    duals: bool = True,
+    eigh: Callable[..., tuple[Tensor, Tensor]] = eigh,
+    eigvalsh: Callable[..., Tensor] = eigvalsh,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Ascending λ and, if asked for, B and its dual B⁻ᵀ, such that base = B·Bᵀ and x = B·diag(λ)·Bᵀ.
+
+    Either batch may hold a single matrix, which then serves all of the other. Results are float64: in float32,
+    whitening loses the condition number's digits. They are NaN where `eigh` would refuse either matrix at its
+    `max_skew`, or where base is not positive definite. Equal matrices give λ = 1 exactly.
+    """
+    (wide_base, bad_base), (wide_x, bad_x) = _screen(base.double(), max_skews[0]), _screen(x.double(), max_skews[1])
+    factor, failed = torch.linalg.cholesky_ex(wide_base)
+    identity = torch.eye(x.shape[-1], dtype=torch.float64, device=x.device)
+    inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
+    whitened = torch.where((base == x).all((1, 2), keepdim=True), identity, inverse @ wide_x @ inverse.mT)
+    whitened = whitened.masked_fill(bad_base | bad_x | (failed[:, None, None] != 0), torch.nan)
+    if not (frames or duals):
+        return eigvalsh(whitened), None, None
+    values, vectors = eigh(whitened)
+    return values, factor @ vectors if frames else None, inverse.mT @ vectors if duals else None
+
+
+def pencil_backward(
+    frames: Tensor,
+    duals: Tensor,
+    values: Tensor,
+    mapped: Tensor,
+    slopes: Tensor,
+    gradient: Tensor,
+    wanted: tuple[bool, bool] = (True, True),
+) -> tuple[Tensor | None, Tensor | None]:
+    """The `wanted` gradients of B·f(λ)·Bᵀ for the base and the x of `pencil`, one for each result. All is float64."""
+    inner = frames.mT @ _symmetric(gradient) @ frames
+    divided = _divided_differences(values, mapped, slopes)
+    of_base = _mean_of_pairs(mapped) - divided * _mean_of_pairs(values)
+    d_base = duals @ (of_base * inner) @ duals.mT if wanted[0] else None
+    return d_base, duals @ (divided * inner) @ duals.mT if wanted[1] else None
+
+
+@without_autocast
+def sandwich(f: Tensor, x: Tensor) -> Tensor:
+    """f·sym(x)·fᵀ, exactly symmetric."""
+    return _symmetric(f @ x @ f.mT)
+
+
+@without_autocast
+def sandwich_backward(
+    f: Tensor, x: Tensor, gradient: Tensor, wanted: tuple[bool, bool] = (True, True)
+) -> tuple[Tensor | None, Tensor | None]:
+    """The `wanted` gradients of `sandwich`, for f and for x."""
+    half = _symmetric(gradient) @ f
+    return half @ (x + x.mT) if wanted[0] else None, f.mT @ half if wanted[1] else None
 
 
 @without_autocast
@@ -87,6 +165,19 @@ def rpgd_step(root: Tensor, factor: Tensor, gradient: Tensor, size: Tensor, radi
     root = project(root.mT @ torch.linalg.matrix_exp(direction) @ root, radius)
     frame = root @ factor
     return root, _symmetric(frame.mT @ frame)
+
+
+def _divided_differences(values: Tensor, mapped: Tensor, slopes: Tensor) -> Tensor:
+    def close(v: Tensor) -> Tensor:
+        return (v[:, :, None] - v[:, None, :]).abs() <= CLOSE * (v.abs()[:, :, None] + v.abs()[:, None, :])
+
+    gaps = values[:, :, None] - values[:, None, :]
+    quotients = (mapped[:, :, None] - mapped[:, None, :]) / torch.where(gaps == 0, 1, gaps)
+    return torch.where((gaps == 0) | (close(mapped) & close(slopes)), _mean_of_pairs(slopes), quotients)
+
+
+def _mean_of_pairs(v: Tensor) -> Tensor:
+    return (v[:, :, None] + v[:, None, :]) / 2
 
 
 def _symmetric(x: Tensor) -> Tensor:

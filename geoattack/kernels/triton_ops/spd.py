@@ -1,7 +1,9 @@
-"""The SPD primitives of `torch_ops.spd`, each but `congruence` as one kernel.
+"""The SPD primitives of `torch_ops.spd`, each as one kernel, or as torch's products round our eigensolver.
 
 A program holds M matrices of order n, padded with zeros to (M, N, N).
 """
+
+from functools import partial
 
 import triton
 import triton.language as tl
@@ -23,7 +25,9 @@ from geoattack.kernels.triton_ops.jacobi import WARP_COLUMN_BITS, decompose
 from geoattack.kernels.triton_ops.launch import launch, samples_per_program
 
 MAX_SIZE = 64
-congruence = reference.congruence  # two large products, at which cuBLAS is hard to beat
+# These are mostly products, at which cuBLAS is hard to beat.
+congruence, sandwich, sandwich_backward = reference.congruence, reference.sandwich, reference.sandwich_backward
+eigh_backward, pencil_backward = reference.eigh_backward, reference.pencil_backward
 CLOSE = tl.constexpr(reference.CLOSE)
 TAYLOR_NORM = tl.constexpr(0.125)  # up to this norm, 5 terms of exp are exact in float32 and 10 in float64
 MAX_SQUARINGS = tl.constexpr(32)
@@ -63,6 +67,10 @@ def rpgd_step(root: Tensor, factor: Tensor, gradient: Tensor, size: Tensor, radi
     new_root, point = root.new_empty(root.shape), root.new_empty(root.shape)
     _run(_rpgd_step, root, factor, gradient, size, radius, new_root, point)
     return new_root, point
+
+
+matrix_function = partial(reference.matrix_function, eigh=eigh, compose=compose)
+pencil = partial(reference.pencil, eigh=eigh, eigvalsh=eigvalsh)
 
 
 def _run(kernel: triton.KernelInterface, matrices: Tensor, *others: Tensor | float | None) -> None:

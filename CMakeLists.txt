@@ -39,7 +39,7 @@ endforeach()
 
 # A module for each instruction set: in one library, the linker could hand AVX-512 inline code to the baseline.
 foreach(isa IN LISTS GEOATTACK_ISAS)
-  pybind11_add_module(_${isa} csrc/module.cpp csrc/spd.cpp csrc/rows.cpp ${ROW_SOURCES})
+  pybind11_add_module(_${isa} csrc/module.cpp csrc/loop.cpp csrc/spd.cpp csrc/rows.cpp ${ROW_SOURCES})
   target_include_directories(_${isa} PRIVATE csrc)
   target_compile_definitions(_${isa} PRIVATE MODULE_NAME=_${isa})
   target_compile_options(_${isa} PRIVATE ${FLAGS_${isa}} -fno-math-errno -fno-trapping-math -ffp-contract=fast

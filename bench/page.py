@@ -1,89 +1,146 @@
 """Writes docs/performance.md and its chart from bench/results."""
 
-import json
+from itertools import groupby
 from pathlib import Path
+from statistics import median
 
 from matplotlib.figure import Figure
 
-from bench.harness import FALLBACK, OURS
-from bench.record import FOLDER
+from bench.harness import COMPILED, COPY, FALLBACK, OURS
+from bench.record import FOLDER, read
+from bench.results import duration
 
 DOCS = Path(__file__).parents[1] / "docs"
 SECTIONS = {
-    "spd": "SPD matrices",
+    "attacks": "Attacks",
     "evaluation": "Whole evaluations",
+    "spd": "SPD functions",
+    "rows": "Hyperbolic functions",
+    "models": "Models and training",
     "pipelines": "pyRiemann pipelines",
-    "hyperbolic": "Hyperbolic operations",
-    "attacks": "Image attacks",
-    "resnet": "Poincaré ResNet",
     "retrieval": "Retrieval",
+    "commands": "Commands and files",
 }
-FLOORS = {"resnet", "retrieval"}  # measured beside simpler work, not beside a peer that does the same
+GRIDS = {"spd": "matrices × order", "rows": "rows × width"}  # every function runs in the same settings
 INTRODUCTION = """# Performance
 
-Each row is the median time of one piece of work, and each peer's time divided by ours in the same run. A ratio
-**in bold** is a loss. Work is in float32 unless it says otherwise, and every result is checked.
+A ratio is another contender's median time divided by ours, so above 1 we are faster. A ratio to a peer **in bold** is a
+loss. [Benchmarks](benchmarks.md) gives the method and the causes of the losses. `make performance` writes this page.
 
-`make bench` prints the ratios. `make bench OPTIONS=--record` keeps them in `bench/results`, from which
-`make performance` writes this page. The real data sets need `GEOATTACK_DATA`. `OPTIONS='-m "not slow"'` leaves out the
-peers that take minutes. Timings on a shared virtual machine vary by about a fifth from run to run.
-
-![Speed beside the fastest peer](images/performance.png)
-"""
+![Speed beside the fastest peer](images/performance.png)"""
 
 
-def duration(seconds):
-    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
-    return f"{seconds * scale:.3g} {unit}"
+def ratio(value, bold_if_lost=False):
+    if value is None:
+        return ""
+    text = f"{value:.0f}×" if value >= 9.95 else f"{value:.1f}×" if value >= 1.5 else f"{value:.2f}×"
+    return f"**{text}**" if bold_if_lost and value < 0.995 else text
 
 
-def ratio(value, floor):
-    text = f"{value:.0f}×" if value >= 10 else f"{value:.1f}×" if value >= 1.5 else f"{value:.2f}×"
-    return f"**{text}**" if value < 0.95 and not floor else text
+def size(count):
+    unit, scale = ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
+    return f"{float(f'{count / scale:.2g}'):g} {unit}"
 
 
-def table(section, entries):
-    peers = list(dict.fromkeys(name for times in entries.values() for name in times if name != OURS))
-    floor = section in FLOORS
-    lines = [f"\n### {SECTIONS[section]}\n"]
-    if floor:
-        lines.append("The comparison here is with simpler work, so a ratio of 0.5 means twice its cost.\n")
-    lines += [f"| Work | Ours | {' | '.join(peers)} |", "| --- " * (2 + len(peers)) + "|"]
-    for work, times in entries.items():
-        cells = [ratio(times[peer] / times[OURS], floor) if peer in times else "" for peer in peers]
-        lines.append(f"| {work} | {duration(times[OURS])} | {' | '.join(cells)} |")
-    return lines
+def table(headings, rows):
+    filled = [i for i in range(len(headings)) if any(row[i] for row in rows)]
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(line[i] for i in filled)} |" for line in lines)
 
 
-def chart(axes, results):
-    sections = [section for section in SECTIONS if section in results["seconds"] and section not in FLOORS]
-    for row, section in enumerate(sections):
-        others = [
-            ([t for name, t in times.items() if name not in (OURS, FALLBACK)], times[OURS])
-            for times in results["seconds"][section].values()
+def memory(entry):
+    """Our peak, and then the fastest peer's."""
+    peaks = [entry.figures[name][1] for name in (OURS, entry.rival) if name]
+    return "; ".join(size(peak) for peak in peaks if peak) if peaks[0] else ""
+
+
+def listing(entries):
+    def row(entry):
+        others = (f"{name} {ratio(entry.ratio(name))}" for name in entry.figures if name not in (OURS, entry.rival))
+        peer = f"{entry.rival} {ratio(entry.lead, True)}" if entry.rival else ""
+        return [entry.subject, entry.setting, duration(entry.figures[OURS][0]), peer, "; ".join(others), memory(entry)]
+
+    return [
+        table(["Work", "On", "Ours", "Fastest peer", "Also beside", "Peak memory: ours; peer's"], [*map(row, entries)])
+    ]
+
+
+def grid(entries, axes):
+    settings = list(dict.fromkeys(entry.setting for entry in entries))
+    subjects = {name: list(group) for name, group in groupby(sorted(entries), lambda entry: entry.subject)}
+
+    def span(group, figure, show=ratio):
+        found = [value for value in map(figure, group) if value]
+        return " to ".join(dict.fromkeys(map(show, [min(found), max(found)]))) if found else ""
+
+    def leads(group):
+        found = {entry.setting: entry.lead for entry in group}
+        return [ratio(found.get(setting), True) for setting in settings]
+
+    def besides(group):
+        largest = max((entry for entry in group if "gradient" in entry.setting), key=lambda e: e.figures[OURS][1])
+        return [
+            ", ".join(sorted({entry.rival for entry in group if entry.rival})),
+            span(group, lambda entry: entry.ratio(FALLBACK)),
+            span(group, lambda entry: entry.ratio(COMPILED)),
+            span(group, lambda entry: entry.ratio(COPY), "{:.0%}".format),
+            memory(largest),
         ]
-        ratios = [min(peers) / ours for peers, ours in others if peers]
-        axes.scatter(ratios, [row] * len(ratios), c=["C0" if r >= 1 else "C3" for r in ratios], alpha=0.6)
+
+    headings = ["Fastest peers", "Our torch back end", "The same, compiled", "Share of a copy's bandwidth"]
+    return [
+        f"The fastest peer's time ÷ ours, for {axes}:",
+        table(["Function", *settings], [[f"`{name}`", *leads(group)] for name, group in subjects.items()]),
+        "Over those settings. Peak memory is that of the largest one with a gradient.",
+        table(
+            ["Function", *headings, "Peak memory: ours; peer's"],
+            [[f"`{name}`", *besides(group)] for name, group in subjects.items()],
+        ),
+    ]
+
+
+def summary(sections):
+    def row(section, entries):
+        leads = [entry.lead for entry in entries if entry.lead]
+        counts = [
+            len(leads),
+            sum(x >= 2 for x in leads),
+            sum(0.995 <= x < 2 for x in leads),
+            sum(x < 0.995 for x in leads),
+        ]
+        return [SECTIONS[section], *map(str, counts), *(ratio(pick(leads), True) for pick in (min, median, max))]
+
+    rows = [row(section, entries) for section, entries in sections.items() if any(entry.lead for entry in entries)]
+    return table(["Section", "Races with a peer", "2× or more", "1× to 2×", "Lost", "Worst", "Median", "Best"], rows)
+
+
+def chart(axes, machine, sections):
+    leads = {SECTIONS[name]: [entry.lead for entry in entries if entry.lead] for name, entries in sections.items()}
+    leads = {name: ratios for name, ratios in leads.items() if ratios}
+    for row, ratios in enumerate(leads.values()):
+        heights = [row + 0.5 * (0.618 * i % 1 - 0.5) for i in range(len(ratios))]  # spread out, so that all show
+        axes.scatter(ratios, heights, s=14, c=["C0" if r >= 0.995 else "C3" for r in ratios], alpha=0.7, linewidths=0)
     axes.axvline(1, color="grey")
-    axes.set_yticks(range(len(sections)), [SECTIONS[section] for section in sections])
-    axes.set(xscale="log", xlabel="fastest peer's time ÷ ours, for each benchmark", title=results["machine"])
+    axes.axvline(2, color="grey", linestyle=":")
+    axes.set_yticks(range(len(leads)), leads)
+    axes.set(xscale="log", xlabel="fastest peer's time ÷ ours, for each benchmark (red: a loss)", title=machine)
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.invert_yaxis()
 
 
 def main():
-    machines = [json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))]
-    lines, figure = [INTRODUCTION.rstrip()], Figure(figsize=(8, 2.8 * len(machines)), layout="constrained")
-    if not any("triton" in results["backend"] for results in machines):
-        lines.append("\nNo GPU has been measured.")
-    for axes, results in zip(figure.subplots(len(machines), squeeze=False)[:, 0], machines, strict=True):
-        versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-        lines.append(f"\n## {results['machine']}\n\nBack end: {results['backend']}. Versions: {versions}.")
-        for section in SECTIONS:
-            if section in results["seconds"]:
-                lines += table(section, results["seconds"][section])
-        chart(axes, results)
-    (DOCS / "performance.md").write_text("\n".join(lines) + "\n")
+    machines = [read(path) for path in sorted(FOLDER.glob("*.json"))]
+    blocks, figure = [INTRODUCTION], Figure(figsize=(8, 3.4 * len(machines)), layout="constrained")
+    if not any("triton" in about["backend"] for about, _ in machines):
+        blocks.append("No GPU has been measured.")
+    for axes, (about, entries) in zip(figure.subplots(len(machines), squeeze=False)[:, 0], machines, strict=True):
+        sections = {name: found for name in SECTIONS if (found := [e for e in entries if e.section == name])}
+        versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
+        blocks += [f"## {about['machine']}", f"Back end: {about['backend']}. Versions: {versions}.", summary(sections)]
+        for name, found in sections.items():
+            blocks += [f"### {SECTIONS[name]}", *(grid(found, GRIDS[name]) if name in GRIDS else listing(found))]
+        chart(axes, about["machine"], sections)
+    (DOCS / "performance.md").write_text("\n\n".join(blocks) + "\n")
     figure.savefig(DOCS / "images" / "performance.png", dpi=100)
 
 

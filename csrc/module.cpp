@@ -4,6 +4,7 @@
 #include <string>
 
 namespace geoattack {
+void bind_loop(pybind11::module_& module);
 void bind_rows(pybind11::module_& module);
 void bind_spd(pybind11::module_& module);
 }
@@ -20,6 +21,7 @@ static bool cpu_supports(const std::string& isa) {
 
 PYBIND11_MODULE(MODULE_NAME, module) {
   module.def("cpu_supports", &cpu_supports);
+  geoattack::bind_loop(module);
   geoattack::bind_rows(module);
   geoattack::bind_spd(module);
 }

@@ -198,8 +198,8 @@ void run(const Call& call, int threads) {
 }
 
 // `arguments` has an address or a number for each input and then each output, and `modes` a Mode for each.
-void launch(std::uintptr_t kernel, const py::list& arguments, const std::string& modes, Index count, Index width,
-            Index inner, bool is_double, int threads) {
+void launch(std::uintptr_t kernel, const std::string& modes, Index count, Index width, Index inner,
+            const py::list& arguments, bool is_double, int threads) {
   Call call{*reinterpret_cast<const Kernel*>(kernel), count, width, inner};
   call.parts.reserve(2 * modes.size());
   const Signature& signature = call.kernel.signature;

@@ -21,6 +21,6 @@ tests = subprocess.run(
     [*pytest, *workers, *folders, "-k", "(triton or cuda) and not offline and not test_triton_compile"]
 )
 benchmarks = subprocess.run(
-    [*pytest, "bench", "-m", "not slow", "--record"]
+    [*pytest, "bench", "--quick", "--record"]
 )  # also after a failure: the machine may not come again soon
 sys.exit(tests.returncode or benchmarks.returncode)

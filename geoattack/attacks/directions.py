@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from geoattack.attacks.balls.flat import FlatBall, LinfBall
-from geoattack.attacks.per_sample import PerSample, as_rows, choose, peak, per_row
+from geoattack.attacks.per_sample import PerSample, as_rows, choose, flag_stalled, per_row
 from geoattack.attacks.victim import Model
-from geoattack.geometry.radial import radial_angular
+from geoattack.kernels.rows.call import call
+from geoattack.kernels.rows.formulas.radial import angular_shift
 
 if TYPE_CHECKING:
     from geoattack.attacks.loop import Iterate, Problem
@@ -45,20 +46,22 @@ class Angular(PerSample):
             gradient = problem.gradient(iterate, retain=True)
             with torch.no_grad():
                 probe = problem.ball.point(problem.ball.advance(iterate.state, gradient, size, None))
-                angular, usable = _angular_shift(here, self._representation(problem, probe) - here)
+                angular, _ = _angular_shift(here, here, self._representation(problem, probe))
             direction = problem.victim.gradient(h, iterate.point, angular)
-            return choose(usable & (peak(direction) > 0), direction, gradient)
+            return choose(flag_stalled(direction, torch.zeros_like(problem.stalled)), gradient, direction)
 
-        previous, self._previous = self._previous, here
-        if previous is None:
+        if self._previous is None:
+            self._previous = here.clone()
             return problem.gradient(iterate)
-        angular, usable = _angular_shift(here, here - previous)
+        angular, clear = _angular_shift(here, self._previous, here)
+        usable = clear > 0
+        self._previous.copy_(here)
         if self.features is not None:
             direction = problem.victim.gradient(h, iterate.point, angular)
             return problem.watch(choose(usable, direction, problem.gradient(iterate)))
         # One backward pass through the model serves both kinds of sample.
         (turn,) = torch.autograd.grad(h, iterate.output, angular, retain_graph=True)
-        (slope,) = torch.autograd.grad(iterate.total, iterate.output, retain_graph=True)
+        (slope,) = torch.autograd.grad(iterate.total, iterate.output, iterate.weights, retain_graph=True)
         return problem.watch(problem.victim.gradient(iterate.output, iterate.point, choose(usable, turn, slope)))
 
     def _representation(self, problem: "Problem", point: Tensor, output: Tensor | None = None) -> Tensor:
@@ -113,8 +116,7 @@ class Proposal(PerSample):
         return bands[0][:, None, :, None] & bands[1][:, None, None, :]
 
 
-def _angular_shift(h: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
-    """v_ang, and whether it stands above the rounding of h."""
-    angular = radial_angular(as_rows(h), as_rows(shift))[1].reshape(h.shape)
-    usable = peak(angular) > 2 * torch.finfo(h.dtype).eps * (peak(h) + peak(shift))
-    return choose(usable, angular, torch.zeros_like(angular)), usable
+def _angular_shift(h: Tensor, start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
+    """v_ang of the shift from `start` to `end`, and 1; or zeros where the rounding of h drowns it."""
+    angular, usable = call(angular_shift, as_rows(h), as_rows(start), as_rows(end), 2 * torch.finfo(h.dtype).eps)
+    return angular.reshape(h.shape), usable

@@ -1,5 +1,6 @@
 """Turns what users pass as data, labels and budgets into tensors, or says what is wrong with it."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ def as_samples(x: Any) -> Tensor:
         raise ValueError(f"x must be floating point, not {samples.dtype}; divide 8-bit images by 255")
     if samples.ndim < 1 or 0 in samples.shape[1:]:
         raise ValueError(f"x must be a batch of samples (batch, ...), not shape {tuple(samples.shape)}")
-    if len(samples) and not torch.stack(samples.aminmax()).isfinite().all():  # no copy of a whole data set
+    if len(samples) and not all(map(math.isfinite, samples.aminmax())):  # no copy of a whole data set
         refuse(~peak(samples).isfinite(), "is not finite: it holds NaN or infinity")
     return samples
 
@@ -41,7 +42,7 @@ def as_labels(y: Any, x: Tensor) -> Tensor:
         raise ValueError(f"y must hold one label for each of the {len(x)} samples, not shape {tuple(labels.shape)}")
     if labels.is_floating_point():
         refuse(labels.frac() != 0, "has a label that is not an integer")
-    return labels.flatten().long()
+    return labels.flatten().long().contiguous()
 
 
 def as_optional_labels(y: Any, x: Tensor, targeted: bool, model: Any = None) -> Tensor | None:
@@ -81,19 +82,21 @@ def as_array(values: Any) -> np.ndarray:
 
 def as_lengths(name: str, lengths: Any, x: Tensor) -> Tensor:
     """A budget or step size, given once or for each sample, as float64 (batch,)."""
+    if type(lengths) is float and 0 <= lengths < math.inf:
+        return torch.full(x.shape[:1], lengths, dtype=torch.float64, device=x.device)
     values = as_tensor(lengths).double()
     if values.shape not in ((), (1,), (len(x),)):
         raise ValueError(f"{name} must be one number, or one for each of the {len(x)} samples, not {lengths}")
     if not (values.isfinite() & (values >= 0)).all():
         raise ValueError(f"{name} must be finite and zero or more, not {lengths}")
-    return values.to(x.device).expand(len(x))
+    return values.to(x.device).expand(len(x)).contiguous()
 
 
 def as_curvature(c: Any) -> float:
-    value = as_tensor(c)
-    if value.numel() != 1 or not 0 < value.item() < torch.inf:
+    value = c if isinstance(c, Tensor) else np.asarray(c)
+    if math.prod(value.shape) != 1 or not 0 < value.item() < math.inf:
         raise ValueError(f"c is minus the curvature, and must be one positive number, not {c}")
-    return float(value)
+    return float(value.item())
 
 
 def require_choice(name: str, value: object, choices: Any) -> None:

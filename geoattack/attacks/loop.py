@@ -11,13 +11,15 @@ from torch import Tensor
 from geoattack.attacks.balls import Ball, State
 from geoattack.attacks.directions import Direction, Proposal
 from geoattack.attacks.objectives import Objective
-from geoattack.attacks.per_sample import PerSample, choose, indices, peak
+from geoattack.attacks.per_sample import PerSample, flag_stalled, indices
+from geoattack.attacks.replay import repeat
 from geoattack.attacks.schedules import Schedule
 from geoattack.attacks.victim import Victim
+from geoattack.kernels.dispatch import select
 
 
 class Iterate(NamedTuple):
-    """A state and the model's verdict on it. `output` and `total` carry the graph back to `point`."""
+    """A state, the model's output and its `Assessment`. `output` and `total` carry the graph back to `point`."""
 
     state: State
     point: Tensor
@@ -25,6 +27,7 @@ class Iterate(NamedTuple):
     loss: Tensor
     fooled: Tensor
     total: Tensor
+    weights: Tensor | None
 
 
 class Problem(PerSample):
@@ -59,50 +62,66 @@ class Problem(PerSample):
                     self._objective = self._objective(output.detach())
                 self.objective.check(output)
                 self._checked = True
-            loss, fooled = self.objective.score(output)
-            total = self.objective.total(output, loss, coupled)
-        return Iterate(state, point, output, loss.detach(), fooled, total)
+            return Iterate(state, point, output, *self.objective.assess(output, coupled))
 
     def gradient(self, iterate: Iterate, retain: bool = False) -> Tensor:
-        return self.watch(self.victim.gradient(iterate.total, iterate.point, retain=retain))
+        return self.watch(self.victim.gradient(iterate.total, iterate.point, iterate.weights, retain))
 
     def watch(self, gradient: Tensor) -> Tensor:
-        size = peak(gradient)
-        self.stalled |= ~((size > 0) & (size < torch.inf))
+        flag_stalled(gradient, self.stalled)
         return gradient
 
 
 class Best(PerSample):
-    """Each sample's best iterate: a fooling one first, then the highest loss. Coupled samples share one verdict."""
+    """Each sample's best iterate: a fooling one first, then the highest loss. Coupled samples share one verdict.
+
+    Its tensors are its own, and are updated in place.
+    """
+
+    fooled: Tensor
+    loss: Tensor
 
     def __init__(self, coupled: bool) -> None:
         self.coupled = coupled
         self.state: State = ()
 
     def score(self, iterate: Iterate) -> tuple[Tensor, Tensor]:
-        """What to compare first, and what breaks a tie."""
+        """What to compare first, and what breaks a tie: for each sample, or one of each for the batch."""
         return (iterate.fooled.sum(), iterate.total.detach()) if self.coupled else (iterate.fooled, iterate.loss)
 
     def update(self, iterate: Iterate) -> None:
         fooled, loss = self.score(iterate)
-        loss = loss.nan_to_num(-torch.inf, torch.inf, -torch.inf)
-        if not self.state:
-            self.state, self.fooled, self.loss = iterate.state, fooled, loss
-            return
-        better = (fooled > self.fooled) | ((fooled == self.fooled) & (loss >= self.loss))
-        self.state = tuple(choose(better, new, old) for new, old in zip(iterate.state, self.state, strict=True))
-        self.fooled, self.loss = torch.where(better, fooled, self.fooled), torch.where(better, loss, self.loss)
+        if self.coupled:
+            fooled, loss = fooled.expand_as(iterate.loss), loss.expand_as(iterate.loss)
+        if self.state:
+            select("tally", loss).keep_better(fooled, loss, iterate.state, self.fooled, self.loss, self.state)
+        else:
+            self.state = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in iterate.state)
+            self.fooled, self.loss = fooled.clone(), loss.nan_to_num(-torch.inf, torch.inf, -torch.inf)
 
 
-def search(problem: Problem, start: State, direction: Direction, schedule: Schedule, steps: int, best: Best) -> State:
-    """Take `steps` steps, showing `best` each iterate on the way. Returns the last state, which it has not seen."""
-    state = start
-    for _ in range(steps):
-        iterate = problem.observe(state, differentiable=not isinstance(direction, Proposal))
-        best.update(iterate)
-        state = schedule.advance(problem, iterate, direction(problem, iterate, schedule.size), best)
-        del iterate  # its graph, or two would be alive during the next forward pass
-    return state
+def search(
+    problem: Problem,
+    start: State,
+    direction: Direction,
+    schedule: Schedule,
+    steps: int,
+    best: Best | None,
+    steady: bool = False,
+) -> State:
+    """Take `steps` steps, showing `best` each iterate on the way. Returns the last state, which it has not seen.
+
+    A caller whose parts make a `steady` step, as `replay.repeat` defines it, allows a CUDA graph.
+    """
+    differentiable = not isinstance(direction, Proposal)
+
+    def step(state: State) -> State:
+        iterate = problem.observe(state, differentiable)
+        if best is not None:
+            best.update(iterate)
+        return schedule.advance(problem, iterate, direction(problem, iterate, schedule.size))
+
+    return repeat(step, start, steps, problem.victim, steady)
 
 
 def search_until(

@@ -195,20 +195,24 @@ def _attack(
         if not len(x):
             return victim.hand_back(x.clone())
 
-        ball = threat.ball(x, reach=(radius + size).max().item())
+        ball, widest = threat.ball(x, reach=(radius + size).max().item()), radius.max().item()
         # Far enough out, points are more than a model's dtype can hold, and a larger budget would do less harm.
-        radius, size = radius.clamp(max=ball.widest), size * (ball.widest / radius).clamp(max=1)
+        if widest > ball.widest:
+            radius, size = radius.clamp(max=ball.widest), size * (ball.widest / radius).clamp(max=1)
         if not (criterion or readout or isinstance(y, Objective)):
             readout = LogProbabilities()
         victim.readout = victim.readout or readout
         problem = Problem(victim, ball, objective)
-        steps = steps if radius.any() else 0
+        steps = steps if widest else 0
         if not steps or (y is None and random_start):
             problem.observe(ball.origin())  # checks the labels, or takes them from the clean input
         start = ball.random_start(radius, victim.generator) if random_start else ball.origin()
-        best = Best(victim.coupled)
-        last = search(problem, start, direction, Fixed(size, radius), steps, best)
-        result = ball.finish(last, radius) if keep == "last" else finish_best(problem, best, last, radius)
+        best = Best(victim.coupled) if keep == "best" else None
+        # Code of the user's own, beside the model, might do anything in Python.
+        steady = isinstance(norm, str) and criterion is None and getattr(direction, "features", None) is None
+        steady = steady and (not isinstance(y, Objective) or y.steady)
+        last = search(problem, start, direction, Fixed(size, radius), steps, best, steady)
+        result = ball.finish(last, radius) if best is None else finish_best(problem, best, last, radius)
         warn_of_stalled(problem.stalled & (radius > 0), stacklevel=3)
         return victim.hand_back(result)
 

@@ -2,15 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from geoattack.attacks.per_sample import PerSample, refuse
+from geoattack.kernels.dispatch import select
+
+
+class Assessment(NamedTuple):
+    loss: Tensor  # (batch,), detached
+    fooled: Tensor
+    total: Tensor  # what to differentiate: a number, or else a tensor that `weights` sums up
+    weights: Tensor | None = None
 
 
 class Objective(PerSample, ABC):
+    steady = False  # whether a CUDA graph may stand in for its calls
+
     @abstractmethod
     def loss(self, output: Tensor) -> Tensor:
         """(batch,), differentiable, and higher where the attack does better. It ranks a sample's iterates."""
@@ -27,9 +38,14 @@ class Objective(PerSample, ABC):
         """`loss` and `fooled` together, for an objective whose two answers share costly work."""
         return self.loss(output), self.fooled(output.detach())
 
-    def total(self, output: Tensor, loss: Tensor, coupled: bool) -> Tensor:
-        """The number to differentiate. If samples are `coupled`, their weights in it matter, and it ranks batches."""
+    def total(self, output: Tensor, loss: Tensor) -> Tensor:
+        """The number to differentiate. If samples are coupled, their weights in it matter, and it ranks batches."""
         return loss.sum()
+
+    def assess(self, output: Tensor, coupled: bool) -> Assessment:
+        """All that the loop needs. For `coupled` samples, the total must be a number."""
+        loss, fooled = self.score(output)
+        return Assessment(loss.detach(), fooled, self.total(output, loss))
 
     def representation(self, output: Tensor) -> Tensor:
         """What the angular attacks turn, unless the user names other features: a tangent vector at the origin."""
@@ -37,7 +53,14 @@ class Objective(PerSample, ABC):
 
 
 class Classification(Objective):
-    """Make the prediction differ from the label or, if `targeted`, equal it."""
+    """Make the prediction differ from the label or, if `targeted`, equal it.
+
+    The loss is how far the other classes, pooled, are ahead of the label; reversed if targeted.
+    """
+
+    steady = True
+    soft = False  # whether logsumexp pools them, or the maximum
+    rivals: Tensor | None = None  # one class for each sample, in place of all the others
 
     def __init__(self, labels: Tensor, targeted: bool = False) -> None:
         self.labels, self.targeted = labels, targeted
@@ -45,19 +68,40 @@ class Classification(Objective):
     def check(self, output: Tensor) -> None:
         require_logits(output)
         classes = output.shape[1]
-        refuse(
-            (self.labels < 0) | (self.labels >= classes),
-            f"has a label out of range: the model has {classes} classes, so labels run from 0 to {classes - 1}",
-        )
+        if len(self.labels) and not 0 <= int(self.labels.min()) <= int(self.labels.max()) < classes:
+            refuse(
+                (self.labels < 0) | (self.labels >= classes),
+                f"has a label out of range: the model has {classes} classes, so labels run from 0 to {classes - 1}",
+            )
+
+    def loss(self, output: Tensor) -> Tensor:
+        loss, _, slope = self._lead(output)
+        return _WithSlope.apply(output, loss, slope) if output.requires_grad else loss
 
     def fooled(self, output: Tensor) -> Tensor:
-        return ((output.argmax(1) == self.labels) == self.targeted) & ~output.isnan().any(1)
+        return self._lead(output)[1]
 
-    def _lead(self, output: Tensor, pool: Callable[[Tensor, int], Tensor]) -> Tensor:
-        """How far the other classes, pooled, are ahead of the label; reversed if targeted."""
-        labels = self.labels[:, None]
-        lead = pool(output.scatter(1, labels, -torch.inf), 1) - output.gather(1, labels)[:, 0]
-        return -lead if self.targeted else lead
+    def assess(self, output: Tensor, coupled: bool) -> Assessment:
+        if coupled:
+            return super().assess(output, coupled)
+        loss, fooled, slope = self._lead(output)
+        return Assessment(loss, fooled, output, slope)
+
+    def _lead(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return select("tally", output).lead(output.detach(), self.labels, self.rivals, self.soft, self.targeted)
+
+
+class _WithSlope(torch.autograd.Function):
+    """Joins a loss (batch,) to the output that it came from, given its gradient there."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, loss: Tensor, slope: Tensor) -> Tensor:
+        ctx.slope = slope
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, None, None]:
+        return weights[:, None] * ctx.slope, None, None
 
 
 class CrossEntropy(Classification):
@@ -66,13 +110,10 @@ class CrossEntropy(Classification):
     s ranks iterates alike, and its gradient has the same direction, but it does not vanish on a confident model.
     """
 
-    def loss(self, output: Tensor) -> Tensor:
-        return self._lead(output, torch.logsumexp)
+    soft = True
 
-    def total(self, output: Tensor, loss: Tensor, coupled: bool) -> Tensor:
-        if not coupled:
-            return loss.sum()
-        # The logarithm of the summed cross-entropy: its gradient is the sum's own, scaled by one factor.
+    def total(self, output: Tensor, loss: Tensor) -> Tensor:
+        # For coupled samples, the logarithm of the summed cross-entropy: its gradient is the sum's own, rescaled.
         sign = -1 if self.targeted else 1
         lead = sign * loss.double()
         return sign * torch.where(lead < -30, lead, functional.softplus(lead.clamp(min=-30)).log()).logsumexp(0)
@@ -81,19 +122,13 @@ class CrossEntropy(Classification):
 class Margin(Classification):
     """The best other logit less the label's own."""
 
-    def loss(self, output: Tensor) -> Tensor:
-        return self._lead(output, torch.amax)
-
 
 class Rival(Classification):
     """One chosen class's logit less the label's own. A win by any other class counts too."""
 
     def __init__(self, labels: Tensor, rivals: Tensor) -> None:
         super().__init__(labels)
-        self.rivals = rivals
-
-    def loss(self, output: Tensor) -> Tensor:
-        return (output.gather(1, self.rivals[:, None]) - output.gather(1, self.labels[:, None]))[:, 0]
+        self.rivals = rivals.contiguous()
 
 
 class WholeBatch(Objective):
@@ -130,7 +165,7 @@ class Criterion(Objective):
         margin = self._margin(output)
         return margin.fooled(output) if margin else output.new_zeros(len(output), dtype=torch.bool)
 
-    def total(self, output: Tensor, loss: Tensor, coupled: bool) -> Tensor:
+    def total(self, output: Tensor, loss: Tensor) -> Tensor:
         return self.criterion(output, self.targets).sum()
 
     def _margin(self, output: Tensor) -> Margin | None:
@@ -152,7 +187,7 @@ def contests(labels: Tensor, logits: Tensor, targeted: bool, most: int) -> list[
 
 def pick(options: list[Classification], choice: Tensor) -> Classification:
     """For each sample, the one of `contests` that `choice` names."""
-    rivals = [option.rivals for option in options if isinstance(option, Rival)]
+    rivals = [option.rivals for option in options if option.rivals is not None]
     return Rival(options[0].labels, torch.stack(rivals, 1).gather(1, choice[:, None])[:, 0]) if rivals else options[0]
 
 

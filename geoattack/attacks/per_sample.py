@@ -8,6 +8,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from geoattack.kernels.dispatch import select
+from geoattack.kernels.precision import cast, working_dtype
+
 
 class PerSample:
     """An object whose tensors, alone or in plain tuples, all have a row for each sample. It indexes like a batch."""
@@ -64,6 +67,12 @@ def indices(mask: Tensor) -> Tensor:
 def peak(x: Tensor) -> Tensor:
     """Each sample's largest magnitude; NaN if it holds one."""
     return as_rows(x).abs().amax(1)
+
+
+def flag_stalled(gradient: Tensor, stalled: Tensor) -> Tensor:
+    """Set `stalled` (batch,), in place, for each sample whose gradient is zero or not finite."""
+    select("tally", gradient).flag_stalled(cast(as_rows(gradient), working_dtype(gradient.dtype)), stalled)
+    return stalled
 
 
 def refuse(bad: Tensor, problem: str) -> None:

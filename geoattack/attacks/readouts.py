@@ -10,7 +10,7 @@ from geoattack.geometry import lorentz, poincare
 
 def are_probabilities(output: Tensor) -> bool:
     """Within the rounding of the dtype that the values came in: a lone row of logits may well sum to about one."""
-    if output.ndim != 2 or not (output >= 0).all():
+    if output.ndim != 2 or not (output.numel() and output.detach().min().item() >= 0):
         return False
     half = any(torch.equal(output, output.to(dtype).to(output.dtype)) for dtype in (torch.bfloat16, torch.float16))
     return bool(((output.sum(1) - 1).abs() < (1e-2 if half else 1e-5)).all())

@@ -1,5 +1,6 @@
 """Objectives for image-text retrieval. The model returns image embeddings, and the captions' are fixed."""
 
+import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -71,6 +72,9 @@ class _Gallery(NamedTuple):
 class _Retrieval(Objective):
     """`own` (batch, most) indexes the gallery, padded with −1. An image's other captions are never its rivals."""
 
+    steady = True
+    spare = 16  # rivals on the shortlist beyond k, for those whose order the product's rounding may have changed
+
     def __init__(self, gallery: _Gallery, own: Tensor, k: int) -> None:
         self.gallery, self.own, self.k = gallery, own, k
 
@@ -85,8 +89,8 @@ class _Retrieval(Objective):
         self.gallery, self.own = _Gallery(space, captions.to(output.device)), self.own.to(output.device)
 
     def score(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        table = self.gallery.space.cdist(output, self.gallery.captions)  # a pass over the whole gallery, so only one
-        return self._loss(table), self._fooled(*self._split(table.detach()))
+        own, rivals = self._distances(output)
+        return self._loss(own, rivals), self._fooled(own.detach(), rivals.detach())
 
     def loss(self, output: Tensor) -> Tensor:
         return self.score(output)[0]
@@ -98,17 +102,24 @@ class _Retrieval(Objective):
         return self.gallery.space.to_tangent(output)
 
     @abstractmethod
-    def _loss(self, table: Tensor) -> Tensor:
-        """From each image's distance to every caption."""
+    def _loss(self, own: Tensor, rivals: Tensor) -> Tensor:
+        """From the results of `_distances`."""
 
     def _fooled(self, own: Tensor, rivals: Tensor) -> Tensor:
         return (rivals <= own.amin(1, keepdim=True)).sum(1) >= self.k
 
-    def _split(self, table: Tensor) -> tuple[Tensor, Tensor]:
-        """Each image's own entries (batch, most) and its rivals' (batch, M), with infinity in the gaps."""
-        padding = self.own < 0
-        columns = torch.where(padding, self.own[:, :1], self.own)
-        return table.gather(1, columns).masked_fill(padding, torch.inf), table.scatter(1, columns, torch.inf)
+    def _distances(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """To each image's own captions (batch, most) and to its nearest rivals, with infinity in the gaps.
+
+        One product with the gallery makes a shortlist, and only that is measured exactly and differentiated.
+        """
+        (space, captions), padding = self.gallery, self.own < 0
+        own = torch.where(padding, self.own[:, :1], self.own)
+        table = space.rough_cdist(output, captions).scatter_(1, own, torch.inf)
+        rough, rivals = table.topk(min(self.k + self.spare, len(captions)), largest=False)
+        distances = space.dist(output[:, None], captions[torch.cat([own, rivals], 1)])
+        distances = distances.masked_fill(torch.cat([padding, rough == torch.inf], 1), torch.inf)
+        return distances[:, : own.shape[1]], distances[:, own.shape[1] :]
 
 
 class GalleryRetrieval(_Retrieval):
@@ -118,25 +129,30 @@ class GalleryRetrieval(_Retrieval):
     mean of the two losses.
     """
 
-    def _loss(self, table: Tensor) -> Tensor:
-        own, rivals = self._split(table)
+    def _loss(self, own: Tensor, rivals: Tensor) -> Tensor:
         return _mean(own) - _mean(rivals.topk(min(self.k, rivals.shape[1]), largest=False).values) / 2
 
 
 class BatchRetrieval(_Retrieval):
     """Cross-entropy over inner products, without a temperature, in the form of `CrossEntropy` that does not vanish."""
 
-    def _loss(self, table: Tensor) -> Tensor:
-        own, rivals = self._split(-self.gallery.space.inner_at(table.double()))
+    spare = sys.maxsize  # every rival counts, and there are no more than images
+
+    def _loss(self, own: Tensor, rivals: Tensor) -> Tensor:
+        own, rivals = (self._opposition(distances) for distances in (own, rivals))
         return _softmin(own) - _softmin(rivals)
+
+    def _opposition(self, distances: Tensor) -> Tensor:
+        """Minus the inner product, with the gaps kept out of its gradient."""
+        gaps = distances == torch.inf
+        return (-self.gallery.space.inner_at(distances.masked_fill(gaps, 0).double())).masked_fill(gaps, torch.inf)
 
 
 class TargetedRetrieval(_Retrieval):
     """How much nearer the nearest target is than the nearest other caption."""
 
-    def _loss(self, table: Tensor) -> Tensor:
-        targets, rivals = self._split(table)
-        return _mean(rivals.amin(1, keepdim=True)) - targets.amin(1)
+    def _loss(self, own: Tensor, rivals: Tensor) -> Tensor:
+        return _mean(rivals.amin(1, keepdim=True)) - own.amin(1)
 
     def _fooled(self, own: Tensor, rivals: Tensor) -> Tensor:
         return own.amin(1) < rivals.amin(1)

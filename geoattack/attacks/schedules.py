@@ -11,14 +11,14 @@ from geoattack.attacks.balls import State
 from geoattack.attacks.per_sample import PerSample, choose
 
 if TYPE_CHECKING:
-    from geoattack.attacks.loop import Best, Iterate, Problem
+    from geoattack.attacks.loop import Iterate, Problem
 
 
 class Schedule(PerSample, ABC):
     size: Tensor  # float64 (batch,): the length of the coming step
 
     @abstractmethod
-    def advance(self, problem: "Problem", iterate: "Iterate", direction: Tensor, best: "Best") -> State:
+    def advance(self, problem: "Problem", iterate: "Iterate", direction: Tensor) -> State:
         """The next state."""
 
 
@@ -28,7 +28,7 @@ class Fixed(Schedule):
     def __init__(self, size: Tensor, radius: Tensor) -> None:
         self.size, self.radius = size, radius
 
-    def advance(self, problem: "Problem", iterate: "Iterate", direction: Tensor, best: "Best") -> State:
+    def advance(self, problem: "Problem", iterate: "Iterate", direction: Tensor) -> State:
         return problem.ball.advance(iterate.state, direction, self.size, self.radius)
 
 
@@ -38,7 +38,7 @@ class FromCentre(Schedule):
     def __init__(self, radius: Tensor) -> None:
         self.size = radius
 
-    def advance(self, problem: "Problem", iterate: "Iterate", direction: Tensor, best: "Best") -> State:
+    def advance(self, problem: "Problem", iterate: "Iterate", direction: Tensor) -> State:
         return problem.ball.advance(problem.ball.origin(), direction, self.size, self.size)
 
 
@@ -52,9 +52,9 @@ class Adaptive(Schedule):
         self.size, self.radius, self.steps, self.taken = 2 * radius, radius, steps, 0
         self._gap = self._checkpoint = max(1, int(0.22 * steps))
 
-    def advance(self, problem: "Problem", iterate: "Iterate", direction: Tensor, best: "Best") -> State:
+    def advance(self, problem: "Problem", iterate: "Iterate", direction: Tensor) -> State:
         state = iterate.state
-        loss = iterate.total.detach().expand_as(iterate.loss) if best.coupled else iterate.loss
+        loss = iterate.total.detach().expand_as(iterate.loss) if problem.victim.coupled else iterate.loss
         loss = loss.nan_to_num(-torch.inf)
         if not self.taken:
             self._top, self._top_loss, self._checked_loss = (*state, direction), loss, loss
@@ -96,7 +96,7 @@ class Shrinking(Schedule):
         self.first_step, self.last_step = first_step, last_step  # as shares of the radius
         self.size, self._nearest = torch.zeros_like(target), torch.full_like(target, torch.inf)
 
-    def advance(self, problem: "Problem", iterate: "Iterate", direction: Tensor, best: "Best") -> State:
+    def advance(self, problem: "Problem", iterate: "Iterate", direction: Tensor) -> State:
         ball, progress = problem.ball, self.taken / max(1, self.steps - 1)
         direction = ball.free_part(iterate.state, direction)
         distance, shortfall = ball.reach(iterate.state), self.target - iterate.loss
@@ -104,7 +104,7 @@ class Shrinking(Schedule):
         self._nearest = torch.where(shortfall <= 0, distance.minimum(self._nearest), self._nearest)
         # A sample that keeps falling short has met kinks or the domain's edge, which its slope does not know of.
         radius = (distance + jump) * (1 + 0.02 * 1e-3**progress + 0.5 * progress**2 * self._nearest.isinf())
-        if not best.coupled:  # there, the neighbours have changed since a nearer point was seen
+        if not problem.victim.coupled:  # there, the neighbours have changed since a nearer point was seen
             # Where the model is far from linear, fall back on bisection.
             radius = radius.minimum(((distance + self._nearest) / 2).minimum(self._nearest))
         lost = iterate.loss.isnan() | ((shortfall < 0) & (jump == 0))

@@ -8,19 +8,26 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from copy import copy
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import _engine_run_backward
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from geoattack.attacks.inputs import as_samples, as_tensor
+from geoattack.attacks.lending import frozen, is_capturable
 from geoattack.attacks.per_sample import peak
 from geoattack.geometry import spd
-from geoattack.kernels.precision import working_dtype
+from geoattack.kernels.constants import WithFixedWeights
+from geoattack.kernels.precision import cast, working_dtype
 
 Model = Callable[[Tensor], Any]
+
+# Watching a call for torch's eigh slows every operation in it, so a module that made none is not watched again.
+_WITHOUT_EIGH = WeakSet[Model]()
 
 
 @contextmanager
@@ -57,6 +64,9 @@ class Victim:
         self._weight: Tensor | None = None  # the first that is met; a function shows its modules only when it runs
         if isinstance(owner, nn.Module):
             self._adopt(owner)
+        # Whether a CUDA graph may stand in for calls of the model. Then nothing changes its weights either.
+        self.capturable = is_capturable(self.model)
+        self._fixed = WithFixedWeights(self.model) if self.capturable else self.model
         self._home, self._device = x.device, x.device if self._weight is None else self._weight.device
         self._input_dtype = self.output_dtype = x.dtype
         # Apple's GPUs have no float64, in which points are measured.
@@ -103,29 +113,33 @@ class Victim:
 
     def run(self, function: Model, point: Tensor) -> Tensor:
         """The output of the model, or of a callable that belongs with it, in float32 or better."""
-        self.passes["forward"] += len(point)
-        point = point.to(self._device)
+        count = point.shape[0]
+        self.passes["forward"] += count
         if id(function) in self._redirects:
             output = self._call(function, point, _OurEigh() if self._redirects[id(function)] else None)
         else:
             output = self._first_call(function, point)
-        output = output[0] if isinstance(output, tuple) and output else getattr(output, "logits", output)
-        output = getattr(output, "tensor", output)  # HypLL's ManifoldTensor
-        output = as_tensor(output) if isinstance(output, np.ndarray) else output
+        if type(output) is not Tensor:
+            output = output[0] if isinstance(output, tuple) and output else getattr(output, "logits", output)
+            output = getattr(output, "tensor", output)  # HypLL's ManifoldTensor
+            output = as_tensor(output) if isinstance(output, np.ndarray) else output
         if not isinstance(output, Tensor) or not output.is_floating_point():
             found = output.dtype if isinstance(output, Tensor) else type(output).__name__
             raise ValueError(f"the model must return a floating-point tensor that gradients flow through, not {found}")
-        if len(point) == output.ndim == 1 < len(output):  # the model's squeeze() took the batch axis too
+        if count == output.ndim == 1 < len(output):  # the model's squeeze() took the batch axis too
             output = output[None]
         self.output_dtype = output.dtype
-        if output.shape[:1] != point.shape[:1]:
-            raise ValueError(f"the model returned shape {tuple(output.shape)} for a batch of {len(point)}")
-        return output.to(self.x.device, working_dtype(output.dtype))
+        if output.shape[:1] != (count,):
+            raise ValueError(f"the model returned shape {tuple(output.shape)} for a batch of {count}")
+        output = cast(output, working_dtype(output.dtype))
+        return output if output.device == self.x.device else output.to(self.x.device)
 
     def gradient(self, output: Tensor, point: Tensor, weights: Tensor | None = None, retain: bool = False) -> Tensor:
-        self.passes["backward"] += len(point)
+        self.passes["backward"] += point.shape[0]
         if output.requires_grad:
-            (gradient,) = torch.autograd.grad(output, point, weights, retain_graph=retain, allow_unused=True)
+            # torch.autograd.grad, less its check of the weights' shape, which imports SymPy and outlasts a small model.
+            seed = torch.ones_like(output) if weights is None else weights
+            (gradient,) = _engine_run_backward((output,), (seed,), retain, False, (point,), True, accumulate_grad=False)
             if gradient is not None:
                 return gradient
         raise DetachedError()
@@ -169,7 +183,8 @@ class Victim:
             if threading.get_ident() == thread:
                 self._adopt(module)
 
-        redirect = _OurEigh() if self._redirect else None
+        module = isinstance(function, nn.Module)
+        redirect = _OurEigh() if self._redirect and not (module and function in _WITHOUT_EIGH) else None
         with ExitStack() as stack:
             if isinstance(owner := getattr(function, "__self__", function), nn.Module):
                 self._adopt(owner)
@@ -183,12 +198,17 @@ class Victim:
                 self._input_dtype = self._weight_dtype  # NumPy's float64 on a float32 model: the model is never cast
                 return self._first_call(function, point)
         self._redirects[id(function)] = redirect is not None and redirect.used
+        if module and redirect is not None and not redirect.used:
+            _WITHOUT_EIGH.add(function)
         return output
 
     def _call(self, function: Model, point: Tensor, redirect: TorchFunctionMode | None) -> Any:
-        autocast = nullcontext() if self.autocast is None else torch.autocast(self._device.type, self.autocast)
-        point = point.to(self._input_dtype, copy=True)  # a model may normalise its input in place
+        point = point.to(self._device, self._input_dtype, copy=True)  # a model may normalise its input in place
+        function = self._fixed if function is self.model else function
         try:
+            if self.autocast is None and redirect is None:
+                return function(point)
+            autocast = nullcontext() if self.autocast is None else torch.autocast(self._device.type, self.autocast)
             with autocast, redirect or nullcontext():
                 return function(point)
         except RuntimeError as error:
@@ -198,8 +218,9 @@ class Victim:
 
     def _adopt(self, root: nn.Module) -> None:
         if root not in self._adopted:
-            self._adopted.update(root.modules())
-            self._stack.enter_context(_frozen(root))
+            modules = list(root.modules())
+            self._adopted.update(modules)
+            self._stack.enter_context(frozen(modules))
             if self._weight is None:
                 self._weight = next((p for p in root.parameters() if p.is_floating_point()), None)
 
@@ -228,36 +249,10 @@ def _unwrap(model: Any) -> tuple[Model, Any]:
 
 
 def _differs(a: Tensor, b: Tensor) -> bool:
+    if torch.equal(a, b):
+        return False
     typical = a.nan_to_num(0, 0, 0).abs().median().item()  # not the largest, which may be a masked class's −1e9
     return not torch.allclose(a, b, rtol=1e-6, atol=1e-6 * typical, equal_nan=True)
-
-
-@contextmanager
-def _frozen(root: nn.Module) -> Iterator[None]:
-    """Eval mode and no weight gradients; afterwards every mode, flag and buffer is as it was."""
-    modes = [(module, module.training) for module in root.modules()]
-    trainable = [p for p in root.parameters() if p.requires_grad]
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module, _ in modes
-        for name, buffer in module._buffers.items()
-        if buffer is not None and not nn.parameter.is_lazy(buffer)
-    ]
-    try:
-        root.eval()
-        for parameter in trainable:
-            parameter.requires_grad = False  # HypLL's parameters refuse requires_grad_()
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad = True
-        root.train(modes[0][1])  # an override of train() may do more than set the flag
-        for module, training in modes:
-            module.training = training
-        for module, name, buffer, saved in buffers:
-            module._buffers[name] = buffer
-            if buffer.layout == torch.strided and not torch.equal(buffer, saved):
-                buffer.data.resize_as_(saved).copy_(saved)
 
 
 class _OurEigh(TorchFunctionMode):

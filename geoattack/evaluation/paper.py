@@ -13,7 +13,7 @@ from geoattack.attacks.balls import State
 from geoattack.attacks.balls.flat import LinfBall
 from geoattack.attacks.inputs import as_labels, require_choice
 from geoattack.attacks.objectives import CrossEntropy
-from geoattack.attacks.per_sample import as_rows, per_row
+from geoattack.attacks.per_sample import per_row
 from geoattack.attacks.victim import borrow
 from geoattack.evaluation.statistics import mean_interval, wilson_interval
 from geoattack.geometry.radial import radial_angular
@@ -44,7 +44,7 @@ class _PixelStepBall(LinfBall):
         return (state[0] + step,) if radius is None else self._project(state[0] + step, radius)
 
     def _project(self, point: Tensor, radius: Tensor) -> State:
-        return (as_rows(point).clamp(*self._corners(radius)).view(point.shape),)
+        return self._held(point, radius)
 
 
 class _PixelL2Ball(_PixelStepBall):

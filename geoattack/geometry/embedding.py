@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from geoattack.geometry import lorentz, poincare
+from geoattack.geometry import lorentz, pairwise, poincare
 from geoattack.geometry.hyperbolic import checked, product
 
 Geometry = Literal["lorentz", "poincare", "cosine"]
@@ -36,6 +36,13 @@ class EmbeddingSpace:
             dtype = torch.promote_types(x.dtype, y.dtype)
             return 1 - product(_unit(x.to(dtype)), _unit(y.to(dtype)).mT)
         return _HYPERBOLIC[self.geometry].cdist(x, y, self.c)
+
+    def rough_cdist(self, x: Tensor, y: Tensor) -> Tensor:
+        """Good enough to shortlist the nearest of y (M, d) for each of x (N, d). It has no gradient."""
+        x = x.detach().to(y.dtype)
+        if self.geometry == "cosine":
+            return 1 - product(_unit(x), y.T) / y.norm(dim=1)
+        return pairwise.rough_cdist(_HYPERBOLIC[self.geometry].SPACE, x, y, self.c)
 
     def inner_at(self, distance: Tensor) -> Tensor:
         """The Lorentz inner product, or the cosine, of two points this far apart."""

@@ -26,10 +26,10 @@ def checked(c: Curvature) -> Curvature:
     raise ValueError(f"c is minus the curvature, and must be positive and finite, not {c}")
 
 
-def margin(*points: Tensor) -> float:
+def margin(x: Tensor, y: Tensor | None = None) -> float:
     """The margin for a result computed from these one or two tensors."""
-    dtypes = [getattr(x, "dtype", None) for x in points]
-    return min([_MARGINS.get(dtype, 0.0) for dtype in dtypes])  # type: ignore[arg-type]
+    own = _MARGINS.get(getattr(x, "dtype", None), 0.0)  # type: ignore[arg-type]
+    return own if y is None else min(own, margin(y))
 
 
 @without_autocast

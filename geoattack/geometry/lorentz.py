@@ -54,7 +54,7 @@ def dist(x: Tensor, y: Tensor, c: Curvature = 1.0) -> Tensor:
 
 def cdist(x: Tensor, y: Tensor, c: Curvature = 1.0) -> Tensor:
     """The distances (..., N, M) between x (..., N, n + 1) and y (..., M, n + 1), for one c."""
-    return pairwise.cdist(_HYPERBOLOID, x, y, c)
+    return pairwise.cdist(SPACE, x, y, c)
 
 
 def proju(x: Tensor, v: Tensor, c: Curvature = 1.0) -> Tensor:
@@ -82,4 +82,4 @@ def _has_float64(*operands: Tensor) -> bool:
     return torch.float64 in [getattr(x, "dtype", None) for x in operands]
 
 
-_HYPERBOLOID = pairwise.Space(dist, formulas.lorentz_chart, first=1)
+SPACE = pairwise.Space(dist, formulas.lorentz_chart, first=1)

@@ -40,9 +40,15 @@ def cdist(space: Space, x: Tensor, y: Tensor, c: Curvature) -> Tensor:
         return space.dist(x.unsqueeze(-2), y.unsqueeze(-3), c)
     dtype, c = torch.promote_types(x.dtype, y.dtype), checked(c)
     x, y = (p.to(working_dtype(dtype)).expand(*batch, -1, -1).reshape(-1, *p.shape[-2:]) for p in (x, y))
-    table, missing = _estimate(space, x, y, c, x.dtype)
+    table, missing = _estimate(space, x, y, c, _LIMITS[x.dtype, x.dtype])
     _fill_in(space, table, missing, x, y, c)
     return table.view(shape).to(dtype)
+
+
+@torch.no_grad()
+def rough_cdist(space: Space, x: Tensor, y: Tensor, c: Curvature) -> Tensor:
+    """The table (N, M) from the product alone, which reads nothing back. It is −1 for the very closest pairs."""
+    return _estimate(space, x[None], y[None], c, 0.0)[0][0]
 
 
 def _batch_shape(x: Tensor, y: Tensor, c: Curvature) -> tuple[int, ...]:
@@ -61,10 +67,10 @@ def _per_block(size: int, like: Tensor) -> int:
     return max(1, (1 << 20 if like.is_cpu else 1 << 24) // size)
 
 
-def _estimate(space: Space, x: Tensor, y: Tensor, c: Curvature, result: torch.dtype) -> tuple[Tensor, Tensor]:
+def _estimate(space: Space, x: Tensor, y: Tensor, c: Curvature, limit: float) -> tuple[Tensor, Tensor]:
     """The table (B, N, M), with −1 for each close pair, and the number (B, N, 1) of those in each row."""
     x_chart, y_chart = call(space.chart, x, c), [part.mT for part in call(space.chart, y, c)]
-    table, limit = product(x[..., space.first :], y[..., space.first :].mT), _LIMITS[x.dtype, result]
+    table = product(x[..., space.first :], y[..., space.first :].mT)
     if table.requires_grad or x_chart[0].requires_grad:
         table, missing = call(distances_from_products, table, *x_chart, *y_chart, c, limit)
         return table, missing.detach()
@@ -88,7 +94,7 @@ def _fill_in(space: Space, table: Tensor, missing: Tensor, x: Tensor, y: Tensor,
         block, points = table[:, chosen], x[:, chosen]
         if x.dtype == torch.float32 and not x.is_mps and counts[on_host].sum() > _CROWDED * block.numel():
             y_double = y.double() if y_double is None else y_double
-            block = _estimate(space, points.double(), y_double, c, x.dtype)[0].float()
+            block = _estimate(space, points.double(), y_double, c, _LIMITS[torch.float64, x.dtype])[0].float()
         pairs = (block < 0).nonzero()
         if len(pairs):
             block[pairs.unbind(1)] = _measure(space, points, y, c, pairs)

@@ -10,8 +10,15 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`x.to(dtype)`, at a tenth of its cost when there is nothing to do."""
+    return x if x.dtype is dtype else x.to(dtype)
+
+
 def working_dtype(*dtypes: torch.dtype) -> torch.dtype:
     """Float32 or better."""
+    if dtypes == (torch.float32,):
+        return torch.float32
     return reduce(torch.promote_types, dtypes, torch.float32)
 
 

@@ -80,19 +80,20 @@ def _kernels() -> Iterator[tuple[str, str, Kernel]]:
     for order in _ORDERS:
         yield from (("spd", f"{name}, order {order}", kernel) for name, kernel in _spd(draw, order).items())
     for width in _WIDTHS:
-        yield from (("flat", f"{name}, width {width}", kernel) for name, kernel in _flat(draw, width).items())
+        for family, kernels in (("flat", _flat(draw, width)), ("tally", _tally(draw, width))):
+            yield from ((family, f"{name}, width {width}", kernel) for name, kernel in kernels.items())
         for module in pkgutil.iter_modules(formulas.__path__):
             for formula in formulas_in(f"{formulas.__name__}.{module.name}"):
                 yield "rows", f"{formula.name}, width {width}", _rows(formula, draw, width)
 
 
 def _primitive(family: str, name: str, *arguments: Any, read: Callable[..., Sequence[Tensor]] | None = None) -> Kernel:
-    """Float64 arguments stay so, as the primitives' contracts ask. `read` makes results comparable."""
+    """Only float32 arguments change dtype, as the primitives' contracts ask. `read` makes results comparable."""
 
     def kernel(move: Move) -> Sequence[Tensor]:
         lead = move(arguments[0])
         moved = [
-            (x.to(lead.device) if x.dtype == torch.float64 else move(x)) if isinstance(x, Tensor) else x
+            (move(x) if x.dtype == torch.float32 else x.to(lead.device)) if isinstance(x, Tensor) else x
             for x in arguments
         ]
         results = getattr(select(family, lead, lead.shape[-1]), name)(*moved)
@@ -122,10 +123,29 @@ def _spd(draw: Callable[..., Tensor], n: int) -> dict[str, Kernel]:
 
 def _flat(draw: Callable[..., Tensor], width: int) -> dict[str, Kernel]:
     center, gradient, size = 0.5 + draw(_BATCH, width), draw(_BATCH, width), 0.1 + draw(_BATCH) / 10
-    x = center + draw(_BATCH, width) / 10
+    arguments = center + draw(_BATCH, width) / 10, gradient, size.double(), center, 1.2 * size.double(), 0.0, 1.0
+    return {name: _primitive("flat", name, *arguments) for name in ("linf_step", "l2_step")}
+
+
+def _tally(draw: Callable[..., Tensor], width: int) -> dict[str, Kernel]:
+    rows, labels = draw(_BATCH, width) * (torch.arange(_BATCH) % 3)[:, None], torch.arange(_BATCH) % width
+    ranks, losses, other = draw(2, _BATCH) > 0, draw(2, _BATCH), draw(_BATCH, width)
+
+    def in_place(move: Move) -> Sequence[Tensor]:
+        (loss, best_loss), state, best = move(losses).clone(), move(rows), move(other).clone()
+        kernels, (rank, best_rank) = select("tally", state), ranks.to(state.device, copy=True)
+        kernels.keep_better(rank, loss, (state,), best_rank, best_loss, (best,))
+        stalled = torch.zeros_like(rank)
+        kernels.flag_stalled(state, stalled)
+        return best_rank.double(), best_loss, best, stalled.double()
+
+    def lead(*arguments: Any) -> Kernel:
+        return _primitive("tally", "lead", rows, labels, *arguments, read=lambda *results: results)
+
     return {
-        "linf_step": _primitive("flat", "linf_step", x, gradient, size, center - 0.1, center + 0.1),
-        "l2_step": _primitive("flat", "l2_step", x, gradient, size, center, 2 * size, 0.0, 1.0),
+        "lead, soft": lead(None, True, False),
+        "lead, of a rival": lead((labels + 1) % width, False, True),
+        "keep_better and flag_stalled": in_place,
     }
 
 
@@ -143,6 +163,8 @@ def _rows(formula: Formula, draw: Callable[..., Tensor], width: int) -> Kernel:
         for frozen in {(), formula.parameters}:  # a backward pass that leaves out the parameters is a kernel of its own
             inputs = [move(x).detach().requires_grad_(i not in frozen) for i, x in enumerate(operands)]
             outputs = call(formula, *inputs)
+            if not formula.differentiable:
+                return outputs
             loss = torch.stack([(y * move(g)).sum() for y, g in zip(outputs, cotangents, strict=True)]).sum()
             wanted = [x for x in inputs if x.requires_grad]
             results += [*outputs, *torch.autograd.grad(loss, wanted, materialize_grads=True)]

@@ -96,3 +96,19 @@ def test_evaluate_attacks_the_model_under_the_callers_autocast(linear):
     with torch.autocast("cpu", torch.bfloat16):
         ga.evaluate(model, x[:4], y[:4], [100.0], **FLAT)
     assert seen == {torch.bfloat16}
+
+
+def test_weights_that_change_between_passes_are_not_remembered():
+    class Alternating(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network, self.outputs = ga.models.PoincareResNet(8, (2, 2, 2), 3, 1), []
+
+        def forward(self, x):
+            self.network.fc.weight.data.neg_()
+            self.outputs.append(self.network(x))
+            return self.outputs[-1]
+
+    model = Alternating()
+    ga.pgd(model, torch.rand(1, 1, 4, 4), [0], steps=2, step_size=0, random_start=False)
+    torch.testing.assert_close(model.outputs[0], -model.outputs[1])

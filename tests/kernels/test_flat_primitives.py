@@ -29,15 +29,16 @@ def run(device):
 
 def linf_problem(batch, width, dtype):
     x = torch.rand(batch, width, dtype=dtype)
-    size = torch.rand(batch, dtype=dtype) / 5
-    return x, torch.randn_like(x), size, x - torch.rand_like(x) / 5, x + torch.rand_like(x) / 5
+    size, radius = torch.rand(2, batch, dtype=dtype).double() / 5
+    return x, torch.randn_like(x), size, x + torch.randn_like(x) / 10, radius
 
 
 def l2_problem(batch, width, dtype):
     """Radii run from 0 to well beyond the step, so some rows are projected and some are not."""
     center = torch.rand(batch, width, dtype=dtype)
     x = center + torch.randn_like(center) / width**0.5
-    return x, torch.randn_like(x), torch.rand(batch, dtype=dtype), center, torch.linspace(0, 4, batch, dtype=dtype)
+    size, radius = torch.rand(batch, dtype=dtype), torch.linspace(0, 4, batch, dtype=dtype)
+    return x, torch.randn_like(x), size.double(), center, radius.double()
 
 
 def l2_reference(x, gradient, size, center, radius, low=-INF, high=INF):
@@ -52,9 +53,26 @@ def tolerance(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", WIDTHS)
-def test_linf_step_is_exact(run, width, dtype):
-    x, gradient, size, lower, upper = problem = linf_problem(7, width, dtype)
-    assert torch.equal(run("linf_step", *problem), (x + size[:, None] * gradient.sign()).clamp(lower, upper))
+def test_linf_step(run, width, dtype):
+    x, gradient, size, center, radius = problem = linf_problem(7, width, dtype)
+    moved, out = x + size.to(dtype)[:, None] * gradient.sign(), run("linf_step", *problem, -INF, INF)
+    inside = (moved - center).abs() < radius[:, None] - tolerance(dtype)
+    assert torch.equal(out[inside], moved[inside])
+    assert (out - moved.double().clamp(center - radius[:, None], center + radius[:, None])).abs().max() < tolerance(
+        dtype
+    )
+    assert torch.equal(run("linf_step", *problem, 0.1, 0.9), out.clamp(0.1, 0.9))
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16, torch.bfloat16])
+def test_linf_corners_are_the_last_numbers_inside_the_ball(run, dtype):
+    center = ((1 + torch.rand(6, 200)) * torch.randn(6, 200).sign()).to(dtype)  # so that differences are exact
+    x, radius = center.to(torch.promote_types(dtype, torch.float32)), torch.logspace(-9, -0.5, 6).double()
+    gradient = torch.randn_like(x)
+    out = run("linf_step", x, gradient, radius + 1, center, radius, -INF, INF)
+    beyond = out.to(dtype).nextafter((INF * gradient).to(dtype))
+    assert torch.equal(out, out.to(dtype).to(x.dtype))
+    assert ((out - x).abs() <= radius[:, None]).all() and ((beyond - x).abs() > radius[:, None]).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -62,7 +80,8 @@ def test_linf_step_takes_the_sign_of_any_gradient(run, dtype):
     tiny = torch.finfo(dtype).tiny
     gradient = torch.tensor([[torch.nan, 0, -0.0, INF, -INF, tiny, -tiny]], dtype=dtype)
     x = torch.zeros_like(gradient)
-    assert run("linf_step", x, gradient, x.new_ones(1), x - 2, x + 2).tolist() == [[0, 0, 0, 1, -1, 1, -1]]
+    one = torch.ones(1).double()
+    assert run("linf_step", x, gradient, one, x, INF * one, -INF, INF).tolist() == [[0, 0, 0, 1, -1, 1, -1]]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -92,12 +111,12 @@ def test_l2_step_works_in_any_unit(run, scale, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_l2_step_with_gradients_that_are_zero_or_not_finite(run, dtype):
     gradient = torch.tensor([[0, 0, 0], [torch.nan] * 3, [torch.nan, 3, 4], [INF, -INF, 1]], dtype=dtype)
-    x, ones = torch.zeros_like(gradient), gradient.new_ones(4)
+    x, ones = torch.zeros_like(gradient), torch.ones(4).double()
     expected = torch.tensor([[0, 0, 0], [0, 0, 0], [0, 0.6, 0.8], [0.5**0.5, -(0.5**0.5), 0]], dtype=dtype)
     assert (run("l2_step", x, gradient, ones, x, 2 * ones, -INF, INF) - expected).abs().max() < tolerance(dtype)
 
 
-STEPS = [("linf_step", linf_problem, ()), ("l2_step", l2_problem, (0.0, 1.0))]
+STEPS = [("linf_step", linf_problem, (0.0, 1.0)), ("l2_step", l2_problem, (0.0, 1.0))]
 
 
 @pytest.mark.parametrize(("name", "problem", "bounds"), STEPS)

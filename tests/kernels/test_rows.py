@@ -77,11 +77,14 @@ def check(each, operands, wanted=None):
     outputs = call(each, *ours)
     with ga.backend("torch"):
         expected = IN_TORCH.get(each, partial(call, each))(*exact)
-    cotangents = [torch.randn_like(y) for y in outputs]
-    loss = sum((y * g).sum() for y, g in zip(outputs, cotangents, strict=True))
-    gradients = torch.autograd.grad(loss, [ours[i] for i in wanted], materialize_grads=True)
-    loss = sum((y * g.cpu()).sum() for y, g in zip(expected, cotangents, strict=True))
-    expected_gradients = torch.autograd.grad(loss, [exact[i] for i in wanted], materialize_grads=True)
+    gradients = expected_gradients = ()
+    assert any(y.requires_grad for y in outputs) == each.differentiable
+    if each.differentiable:
+        cotangents = [torch.randn_like(y) for y in outputs]
+        loss = sum((y * g).sum() for y, g in zip(outputs, cotangents, strict=True))
+        gradients = torch.autograd.grad(loss, [ours[i] for i in wanted], materialize_grads=True)
+        loss = sum((y * g.cpu()).sum() for y, g in zip(expected, cotangents, strict=True))
+        expected_gradients = torch.autograd.grad(loss, [exact[i] for i in wanted], materialize_grads=True)
     for actual, reference in zip([*outputs, *gradients], [*expected, *expected_gradients], strict=True):
         close(actual.detach(), reference.detach(), TOLERANCE[outputs[0].dtype])
     return outputs, gradients
@@ -283,7 +286,8 @@ def launch_both_ways(name, count, width, strided):
     if FORMULAS[name].input_kinds[-1] == "scalar":
         operands[-1] = torch.tensor(0.5) if strided else 0.5
     outputs = call(FORMULAS[name], *(x.requires_grad_() if isinstance(x, torch.Tensor) else x for x in operands))
-    torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
+    if FORMULAS[name].differentiable:
+        torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
 
 
 def test_triton_kernels_compile_once_for_any_batch():
@@ -293,12 +297,14 @@ def test_triton_kernels_compile_once_for_any_batch():
     assert len(kernels) == 4 * len(offline.ARCHITECTURES) == 2 * len({kernel.key for kernel in kernels})
 
 
+@pytest.mark.parametrize("half", range(2))
 @pytest.mark.parametrize("turn", range(len(offline.ARCHITECTURES)))
-def test_every_triton_kernel_compiles(turn):
-    """Compiling is slow, so the formulas take turns at the architectures, and at narrow strided and wide rows."""
+def test_every_triton_kernel_compiles(turn, half):
+    """Each formula on each architecture: at a layer's width on one, and at an embedding's on the other."""
     pytest.importorskip("triton")
-    names = [each.name for each in SHIPPED][turn :: len(offline.ARCHITECTURES)]
-    cases = [(name, 3, *[(16, True), (1100, False)][i % 2]) for i, name in enumerate(names)]
+    names = [each.name for each in SHIPPED][half::2]
+    shapes = [(16, True), (512, False), (32, False), (1100, False)]
+    cases = [(name, 3, *shapes[(i + turn) % 4]) for i, name in enumerate(names)]
     kernels = offline.build(launch_both_ways, cases, [offline.ARCHITECTURES[turn]])
-    assert len(kernels) == 2 * len(cases)
+    assert len(kernels) == sum(1 + FORMULAS[name].differentiable for name in names)
     assert not [fault for kernel in kernels for fault in kernel.faults()]

@@ -1,4 +1,4 @@
-"""The SPD and flat kernels, compiled for the RTX 4090 and the H100 without either."""
+"""The SPD, flat and tally kernels, compiled for the RTX 4090 and the H100 without either."""
 
 import pytest
 import torch
@@ -21,12 +21,18 @@ def launch_spd(n, dtype, batch=5):
 
 
 def launch_flat(width, dtype, batch=5):
-    from geoattack.kernels.triton_ops import flat
+    from geoattack.kernels.triton_ops import flat, tally
 
     x = torch.empty(batch, width, dtype=getattr(torch, dtype))
-    per_sample = x.new_empty(batch)
-    flat.linf_step(x, x, per_sample, x, x)
-    flat.l2_step(x, x, per_sample, x, per_sample, 0.1, float("inf"))
+    lengths, loss, flags, labels = (
+        torch.empty(batch, dtype=t) for t in (torch.float64, x.dtype, torch.bool, torch.int64)
+    )
+    flat.linf_step(x, x, lengths, x, lengths, 0.0, 1.0)
+    flat.l2_step(x, x, lengths, x, lengths, 0.1, float("inf"))
+    tally.flag_stalled(x, flags)
+    state = (x, x.new_empty(batch, 4, 4))
+    tally.keep_better(flags, loss, state, flags, loss, state)
+    tally.lead(x.new_empty(batch, 1000 if width > 3072 else width // 6), labels, None, True, False)
 
 
 def faults(kernels):
@@ -50,11 +56,11 @@ def test_float64_spd_kernels_fit_the_gpu(n, architecture):
 
 def test_flat_kernels_fit_the_gpu():
     kernels = build(launch_flat, [(64, "float32"), (3072, "float32"), (3 * 224 * 224, "float32"), (484, "float64")])
-    assert len(kernels) == 8 * len(ARCHITECTURES)
+    assert len(kernels) == 20 * len(ARCHITECTURES)
     assert not faults(kernels)
 
 
-@pytest.mark.parametrize(("launch", "size", "distinct"), [(launch_spd, 16, 5), (launch_flat, 3072, 2)])
+@pytest.mark.parametrize(("launch", "size", "distinct"), [(launch_spd, 16, 5), (launch_flat, 3072, 5)])
 def test_a_new_batch_size_compiles_nothing(launch, size, distinct):
     kernels = build(launch, [(size, "float32", batch) for batch in (1, 5, 16, 288)], [89])
     assert len({kernel.key for kernel in kernels}) == distinct

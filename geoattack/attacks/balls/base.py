@@ -2,12 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from geoattack.attacks.per_sample import PerSample, choose, indices, per_row
-from geoattack.kernels.precision import working_dtype
+from geoattack.kernels.precision import cast, working_dtype
 
 State = tuple[Tensor, ...]
 """Where each sample is. The first tensor is the point, in float32 or better; the rest is the ball's own business."""
@@ -27,11 +28,11 @@ class Ball(PerSample, ABC):
         self.dtype = working_dtype(x.dtype)
 
     def origin(self) -> State:
-        return (self.x.to(self.dtype),)
+        return (cast(self.x, self.dtype),)
 
     def point(self, state: State) -> Tensor:
         """The model's input."""
-        return state[0].to(self.x.dtype)
+        return cast(state[0], self.x.dtype)
 
     @abstractmethod
     def advance(self, state: State, gradient: Tensor, size: Tensor, radius: Tensor | None) -> State:
@@ -107,6 +108,13 @@ class Ball(PerSample, ABC):
             point = result[rows] = ball._round(torch.lerp(ball.x.double(), target, per_row(share, target)))
         result[rows] = ball.x
         return result
+
+    def _or_unbounded(self, radius: Tensor | None) -> Tensor:
+        return self._unbounded if radius is None else radius
+
+    @cached_property
+    def _unbounded(self) -> Tensor:
+        return torch.full(self.x.shape[:1], math.inf, dtype=torch.float64, device=self.x.device)
 
     def _exact(self, state: State) -> Tensor:
         return state[0].double()

@@ -1,21 +1,26 @@
 """The L∞ and L2 balls, within bounds."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from geoattack.attacks.balls.base import Ball, State
-from geoattack.attacks.per_sample import as_rows, choose, peak, refuse
+from geoattack.attacks.per_sample import as_rows, choose, peak, per_row, refuse
 from geoattack.kernels.dispatch import select
+from geoattack.kernels.precision import cast
 
 Bounds = tuple[float, float]
 
 
 class FlatBall(Ball):
+    primitive: str  # the kernel that steps
+
     def __init__(self, x: Tensor, bounds: Bounds | None) -> None:
         super().__init__(x)
         self.low, self.high = (-math.inf, math.inf) if bounds is None else _checked_bounds(x, bounds)
+        self.rows = as_rows(x).contiguous()
 
     def admits(self, point: Tensor) -> Tensor:
         return as_rows((point == self.x) | ((point >= self.low) & (point <= self.high))).all(1)
@@ -24,8 +29,16 @@ class FlatBall(Ball):
         return gradient.masked_fill(torch.where(gradient > 0, state[0] >= self.high, state[0] <= self.low), 0)
 
     def with_momentum(self, previous: State, state: State, stepped: State, radius: Tensor) -> State:
-        point = torch.lerp(2 * state[0] - previous[0], stepped[0], 0.75)
-        return self.advance((point,), point, torch.zeros_like(radius), radius)
+        return self._held(previous[0].lerp(state[0], 2).lerp_(stepped[0], 0.75), radius)
+
+    def _held(self, point: Tensor, radius: Tensor) -> State:
+        """A point, projected on the ball and clipped."""
+        return FlatBall.advance(self, (point,), point, torch.zeros_like(radius), radius)
+
+    def advance(self, state: State, gradient: Tensor, size: Tensor, radius: Tensor | None) -> State:
+        step = getattr(select("flat", gradient), self.primitive)
+        x, gradient = as_rows(state[0]), cast(as_rows(gradient), self.dtype)
+        return (step(x, gradient, size, self.rows, self._or_unbounded(radius), self.low, self.high).view_as(self.x),)
 
     def _round(self, point: Tensor) -> Tensor:
         return point.to(self.x.dtype).clamp(self.low, self.high)
@@ -34,7 +47,7 @@ class FlatBall(Ball):
 class LinfBall(FlatBall):
     """Its box is rounded inwards, so every iterate is a finished point."""
 
-    _box: tuple[Tensor, Tensor, Tensor] | None = None  # the last radius, and its lower and upper corners
+    primitive = "linf_step"
 
     def __init__(self, x: Tensor, bounds: Bounds | None) -> None:
         super().__init__(x, bounds)
@@ -46,64 +59,39 @@ class LinfBall(FlatBall):
     def reach(self, state: State) -> Tensor:
         return peak(state[0] - self.x).double()
 
-    def advance(self, state: State, gradient: Tensor, size: Tensor, radius: Tensor | None) -> State:
-        x = as_rows(state[0])
-        step = select("flat", x).linf_step
-        return (step(x, as_rows(gradient).to(x.dtype), size.to(x.dtype), *self._corners(radius)).view(self.x.shape),)
-
     def distance(self, point: Tensor) -> Tensor:
         return peak(point.double() - self.x.double())
 
     def random_start(self, radius: Tensor, generator: torch.Generator) -> State:
-        x = as_rows(self.origin()[0])
-        noise = torch.empty(x.shape, dtype=x.dtype, device=x.device).uniform_(-1, 1, generator=generator)
-        return (torch.addcmul(x, noise, radius.to(x.dtype)[:, None]).clamp_(*self._corners(radius)).view(self.x.shape),)
+        x = self.origin()[0]
+        noise = x.new_empty(x.shape).uniform_(-1, 1, generator=generator)
+        return self._held(torch.addcmul(x, noise, per_row(radius.to(x.dtype), x), out=noise), radius)
 
     def finish(self, state: State, radius: Tensor) -> Tensor:
-        point = as_rows(state[0]).clamp(*self._corners(radius)).view(self.x.shape).to(self.x.dtype)
-        return point if (radius > 0).all() else choose(radius > 0, point, self.x)
-
-    def _corners(self, radius: Tensor | None) -> tuple[Tensor, Tensor]:
-        x = as_rows(self.x)
-        if radius is None:
-            low, high = (x.new_full((), bound, dtype=self.dtype).expand_as(x) for bound in (self.low, self.high))
-            return low, high
-        if self._box is None or self._box[0] is not radius:
-            center, reach = x.to(self.dtype), radius.to(self.dtype)[:, None]
-            corners = []
-            for corner in ((center - reach).to(x.dtype), (center + reach).to(x.dtype)):
-                corner = torch.where((corner - center).abs_() > reach, corner.nextafter(x), corner)
-                corners.append(corner.clamp_(self.low, self.high).to(self.dtype))
-            self._box = (radius, corners[0], corners[1])
-        return self._box[1:]
+        point = self.point(self._held(state[0], radius))
+        return point if radius.all() else choose(radius > 0, point, self.x)
 
 
 class L2Ball(FlatBall):
+    primitive = "l2_step"
+
     def __init__(self, x: Tensor, bounds: Bounds | None) -> None:
         super().__init__(x, bounds)
-        self.longest_step = (self.high - self.low) * math.sqrt(x[0].numel())
+        self.longest_step = (self.high - self.low) * math.sqrt(self.rows.shape[1])
+        self.rows = cast(self.rows, self.dtype)
 
     def slope(self, state: State, gradient: Tensor) -> Tensor:
         return torch.linalg.vector_norm(as_rows(gradient), dim=1, dtype=torch.float64)
 
-    def advance(self, state: State, gradient: Tensor, size: Tensor, radius: Tensor | None) -> State:
-        x, center = as_rows(state[0]), as_rows(self.origin()[0])
-        reach = torch.full_like(size, math.inf) if radius is None else radius
-        gradient, size, reach = as_rows(gradient).to(x.dtype), size.to(x.dtype), reach.to(x.dtype)
-        return (select("flat", x).l2_step(x, gradient, size, center, reach, self.low, self.high).view(self.x.shape),)
-
     def distance(self, point: Tensor) -> Tensor:
-        return as_rows(point.double() - self.x.double()).norm(dim=1)
+        return as_rows(point.to(torch.float64, copy=True).sub_(self.x)).norm(dim=1)
 
 
 def _checked_bounds(x: Tensor, bounds: Bounds) -> Bounds:
     """The bounds, rounded inwards to numbers that x's dtype holds, once x is known to keep to them."""
     if not isinstance(bounds, tuple | list) or len(bounds) != 2 or not bounds[0] < bounds[1]:
         raise ValueError(f"bounds must be None or two numbers (low, high) with low < high, not {bounds!r}")
-    exact = torch.tensor(bounds, dtype=torch.float64)
-    noise = 1e-6 * max((abs(bound) for bound in exact.tolist() if math.isfinite(bound)), default=0)
-    rounded = exact.to(x.dtype)
-    low, high = min(bounds[0] - noise, rounded[0].item()), max(bounds[1] + noise, rounded[1].item())
+    (low, high), inner = _rounded_bounds(float(bounds[0]), float(bounds[1]), x.dtype)
     least, most = (extreme.item() for extreme in torch.aminmax(x))
     if least < low or most > high:
         refuse(
@@ -112,6 +100,16 @@ def _checked_bounds(x: Tensor, bounds: Bounds) -> Bounds:
             "normalisation: attack the pixels, and normalise inside the model. For data that are not images pass "
             'bounds=None, or norm="airm" for covariance matrices',
         )
+    return inner
+
+
+@lru_cache
+def _rounded_bounds(low: float, high: float, dtype: torch.dtype) -> tuple[Bounds, Bounds]:
+    """What input may reach, rounding noise included; and what results keep to."""
+    exact = torch.tensor([low, high], dtype=torch.float64)
+    noise = 1e-6 * max((abs(bound) for bound in (low, high) if math.isfinite(bound)), default=0)
+    rounded = exact.to(dtype)
+    outer = min(low - noise, rounded[0].item()), max(high + noise, rounded[1].item())
     outside = torch.stack([rounded[0] < exact[0], rounded[1] > exact[1]])
     low, high = torch.where(outside, rounded.nextafter(rounded.flip(0)), rounded).tolist()
-    return low, high
+    return outer, (low, high)

@@ -4,7 +4,6 @@ Input is (batch, ..., n). Each point has its own ball, and a sample's distance i
 is float64, because far from the origin a step is smaller than the spacing of float32.
 """
 
-from abc import abstractmethod
 from types import ModuleType
 
 import torch
@@ -13,7 +12,12 @@ from torch import Tensor
 from geoattack.attacks.balls.base import Ball, State
 from geoattack.attacks.per_sample import as_rows, per_row, refuse
 from geoattack.geometry import lorentz, poincare
+from geoattack.geometry.hyperbolic import margin
 from geoattack.geometry.spd import tolerance
+from geoattack.kernels.rows.call import call
+from geoattack.kernels.rows.formula import Formula
+from geoattack.kernels.rows.formulas.lorentz import lorentz_ascend, lorentz_pull_back
+from geoattack.kernels.rows.formulas.poincare import ball_ascend, ball_pull_back, ball_uncross
 
 
 def require_in_ball(x: Tensor, c: float, subject: str = "") -> None:
@@ -33,6 +37,9 @@ def require_on_hyperboloid(x: Tensor, c: float, subject: str = "") -> None:
 
 class HyperbolicBall(Ball):
     geometry: ModuleType
+    ascend: Formula
+    pull_back: Formula
+    constants: tuple[float, ...]  # the last operands of both
 
     def __init__(self, x: Tensor, c: float) -> None:
         super().__init__(x)
@@ -43,51 +50,36 @@ class HyperbolicBall(Ball):
         return self._round(state[0])
 
     def advance(self, state: State, gradient: Tensor, size: Tensor, radius: Tensor | None) -> State:
-        (x,), geometry, c = state, self.geometry, self.c
-        gradient = gradient.double().nan_to_num()
-        step = self._unit_ascent(x, gradient / gradient.abs().amax(-1, keepdim=True)) * per_row(size, x)
-        x = geometry.expmap(x, step.nan_to_num(0, 0, 0), c)
-        if radius is None:
-            return (x,)
-        share = per_row(radius, x) / geometry.dist(self.center, x, c)[..., None]
-        pulled = geometry.expmap(self.center, geometry.logmap(self.center, x, c) * share, c)
-        return (torch.where(share < 1, pulled, x),)
+        x = call(self.ascend, state[0], gradient, per_row(size, self.x), *self.constants)[0]
+        return (x,) if radius is None else call(self.pull_back, self.center, x, per_row(radius, x), *self.constants)
 
     def distance(self, point: Tensor) -> Tensor:
         return as_rows(self.geometry.dist(self.center, point.double(), self.c)).amax(1)
 
     def slope(self, state: State, gradient: Tensor) -> Tensor:
-        return as_rows((self._unit_ascent(state[0], gradient.double()) * gradient).nan_to_num(0)).sum(1)
-
-    @abstractmethod
-    def _unit_ascent(self, x: Tensor, gradient: Tensor) -> Tensor:
-        """The Riemannian gradient, scaled to unit length."""
+        return as_rows(call(self.ascend, state[0], gradient, 0.0, *self.constants)[1].nan_to_num(0)).sum(1)
 
 
 class PoincareBall(HyperbolicBall):
-    geometry = poincare
+    geometry, ascend, pull_back = poincare, ball_ascend, ball_pull_back
 
     def __init__(self, x: Tensor, c: float) -> None:
         require_in_ball(x, c)
         super().__init__(x, c)
-
-    def _unit_ascent(self, x: Tensor, gradient: Tensor) -> Tensor:
-        return gradient * ((1 - self.c * x.square().sum(-1, keepdim=True)) / 2 / gradient.norm(dim=-1, keepdim=True))
+        self.constants = c, margin(self.center)
 
     def _round(self, point: Tensor) -> Tensor:
         # Next to the boundary, rounding may cross it; the model must never see such a point.
-        rounded = point.to(self.x.dtype)
-        crossed = self.c * rounded.double().square().sum(-1, keepdim=True) >= 1
-        return torch.where(crossed, rounded.nextafter(torch.zeros_like(rounded)), rounded)
+        return call(ball_uncross, point.to(self.x.dtype), self.c, torch.finfo(self.x.dtype).eps)[0]
 
 
 class LorentzBall(HyperbolicBall):
-    geometry = lorentz
+    geometry, ascend, pull_back = lorentz, lorentz_ascend, lorentz_pull_back
 
     def __init__(self, x: Tensor, c: float) -> None:
         require_on_hyperboloid(x, c)
         super().__init__(x, c)
-        self.center = lorentz.lift(self.center[..., 1:], c)
+        self.center, self.constants = lorentz.lift(self.center[..., 1:], c), (c,)
 
     def origin(self) -> State:
         return (self.center,)
@@ -96,14 +88,6 @@ class LorentzBall(HyperbolicBall):
         noise = torch.nn.functional.pad(noise[..., 1:], (1, 0))
         tangent = lorentz.transp(lorentz.lift(torch.zeros_like(noise[..., 1:]), self.c), self.center, noise, self.c)
         return torch.cat([-tangent[..., :1], tangent[..., 1:]], -1)
-
-    def _unit_ascent(self, x: Tensor, gradient: Tensor) -> Tensor:
-        # In the space coordinates p the inverse metric is I + c·ppᵀ, which has no cancellation in it.
-        space = x[..., 1:]
-        slope = gradient[..., 1:] + gradient[..., :1] * space / x[..., :1]
-        along = (slope * space).sum(-1, keepdim=True)
-        length = (slope.square().sum(-1, keepdim=True) + self.c * along.square()).sqrt()
-        return torch.cat([self.c * along * x[..., :1], slope + self.c * along * space], -1) / length
 
     def _round(self, point: Tensor) -> Tensor:
         return lorentz.lift(point[..., 1:].to(self.x.dtype), self.c)

@@ -16,6 +16,7 @@ from geoattack.geometry.factor import channel_scales, factorise
 from geoattack.geometry.spd import symmetric, tolerance
 from geoattack.geometry.spectral import Spectral, apply_spectral, eigenvalues
 from geoattack.kernels.dispatch import select
+from geoattack.kernels.precision import cast
 
 _FLOAT32_REACH = 8  # at a greater distance, the whitened point's condition number outgrows float32
 _FLOAT64_REACH = 20  # and at this one, float64
@@ -39,6 +40,7 @@ class SPDBall(Ball):
         refuse(self.spectrum < -tolerance(x.dtype), "is indefinite: a covariance has no negative eigenvalue")
         self.rows, self.whiten = factor.rows.reshape(x.shape), factor.whiten.reshape(x.shape)
         self.deficient = not self.live.all()
+        self._converted: dict[tuple[int, float], tuple[Tensor, Tensor]] = {}
 
     def conditioning(self, gradient: Tensor) -> Tensor:
         # At a unit diagonal, since each channel may have its own unit.
@@ -52,8 +54,15 @@ class SPDBall(Ball):
         change = self.whiten @ (point.double() - self.center) @ self.whiten.mT
         return eigenvalues(_matrices(change)).view(self.live.shape)
 
-    def _per_matrix(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        return values.to(dtype)[:, None].expand(-1, self.x.shape[1:-2].numel()).flatten()
+    def _per_matrix(self, lengths: Tensor, most: float = math.inf) -> Tensor:
+        """Sizes or radii as the kernels take them. Those of a fixed schedule are converted only once."""
+        key = id(lengths), most
+        if key not in self._converted:
+            if len(self._converted) > 3:
+                self._converted.clear()
+            spread = lengths.clamp(max=most).to(self.dtype)[:, None].expand(-1, self.x.shape[1:-2].numel()).flatten()
+            self._converted[key] = lengths, spread  # holding `lengths` keeps its id from being used again
+        return self._converted[key][1]
 
     def _round(self, point: Tensor) -> Tensor:
         return symmetric(point).to(self.x.dtype)
@@ -83,9 +92,9 @@ class AffineInvariantBall(SPDBall):
         root, point = select("spd", self.x, self.x.shape[-1]).rpgd_step(
             _matrices(state[1]),
             _matrices(self.factor),
-            _matrices(gradient.to(self.dtype)),
-            self._per_matrix(size.clamp(max=_FLOAT64_REACH), self.dtype),
-            self._per_matrix(torch.full_like(size, math.inf) if radius is None else radius, self.dtype),
+            _matrices(cast(gradient, self.dtype)),
+            self._per_matrix(size, _FLOAT64_REACH),
+            self._per_matrix(self._or_unbounded(radius)),
         )
         point = point.view(self.x.shape)
         return point if self.residue is None else point + self.residue, root.reshape(self.x.shape)
@@ -147,8 +156,7 @@ class FrobeniusBall(SPDBall):
 
     def advance(self, state: State, gradient: Tensor, size: Tensor, radius: Tensor | None) -> State:
         x, gradient, center = (as_rows(_matrices(m)) for m in (state[0], self._within_range(gradient), self.center))
-        reach = torch.full_like(size, math.inf) if radius is None else radius
-        size, reach = self._per_matrix(size, x.dtype), self._per_matrix(reach, x.dtype)
+        size, reach = self._per_matrix(size), self._per_matrix(self._or_unbounded(radius))
         moved = select("flat", x).l2_step(x, gradient, size, center, reach, -math.inf, math.inf).view(self.x.shape)
         floor = self.floor.reshape(-1, 1)
         shortfall = Spectral(lambda values: (floor - values).clamp(min=0), lambda values: -(values < floor).double())
@@ -170,4 +178,4 @@ class FrobeniusBall(SPDBall):
 
 
 def _matrices(x: Tensor) -> Tensor:
-    return x.flatten(0, -3)
+    return x if x.ndim == 3 else x.flatten(0, -3)

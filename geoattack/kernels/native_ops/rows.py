@@ -1,50 +1,41 @@
 """Launches the C++ kernels that the build generated from the row-wise formulas."""
 
 import ctypes
-from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from geoattack.kernels.native_ops.library import library
 from geoattack.kernels.rows.formula import Formula
-from geoattack.kernels.rows.layout import Layout, Mode
+from geoattack.kernels.rows.layout import Launch, Layout, Mode
 from geoattack.kernels.rows.print_cpp import backward_variants, kernel_source
 
 
-def launch(
-    formula: Formula, wanted: tuple[int, ...] | None, layout: Layout, operands: Sequence[Any], modes: tuple[Mode, ...]
-) -> None:
-    """Fill the outputs, which follow the inputs in `operands`. `wanted` chooses the kernel, as in `program`."""
-    kernel, codes, by_value, unused = _prepare(formula, wanted, modes)
-    arguments = [
-        (x.item() if isinstance(x, torch.Tensor) else x) if number else x.data_ptr()
-        for x, number in zip(operands, by_value, strict=True)
-    ]
-    for position in unused:
-        arguments.insert(position, 0)
-    is_double = operands[-1].dtype is torch.float64
-    library().rows(
-        kernel, arguments, codes, layout.count, layout.width, layout.inner, is_double, torch.get_num_threads()
-    )
-
-
-@cache
-def _prepare(
-    formula: Formula, wanted: tuple[int, ...] | None, modes: tuple[Mode, ...]
-) -> tuple[int, bytes, list[bool], list[int]]:
-    """The kernel's address, its operands' modes, which are passed as numbers, and where its unwanted outputs are."""
+def launcher(formula: Formula, wanted: tuple[int, ...] | None, layout: Layout, modes: tuple[Mode, ...]) -> Launch:
+    """A function that fills the outputs, which follow the inputs. `wanted` chooses the kernel, as in `program`."""
     shared_scalars = [i for i, kind in enumerate(formula.input_kinds) if kind == "scalar" and modes[i] == Mode.SHARED]
-    codes = [Mode.NUMBER if i in shared_scalars else mode for i, mode in enumerate(modes)]
-    by_value = [mode == Mode.NUMBER for mode in codes]
+    listed = [Mode.NUMBER if i in shared_scalars else mode for i, mode in enumerate(modes)]
+    addressed = [i for i, mode in enumerate(listed) if mode != Mode.NUMBER]
     built, unused = None, []
     if wanted is not None:
         built = next(variant for variant in backward_variants(formula) if set(wanted) <= set(variant))
         unused = [position for position, i in enumerate(built, len(modes) - len(wanted)) if i not in wanted]
     for position in unused:
-        codes.insert(position, Mode.UNUSED)
-    return _address(formula, built), bytes(codes), by_value, unused
+        listed.insert(position, Mode.UNUSED)
+    run = partial(library().rows, _address(formula, built), bytes(listed), layout.count, layout.width, layout.inner)
+
+    def launch(*operands: Any) -> None:
+        arguments = list(operands)
+        for i in addressed:
+            arguments[i] = operands[i].data_ptr()
+        for i in shared_scalars:
+            arguments[i] = operands[i].item()
+        for position in unused:
+            arguments.insert(position, 0)
+        run(arguments, operands[-1].dtype is torch.float64, torch.get_num_threads())
+
+    return launch
 
 
 @cache

@@ -1,7 +1,8 @@
 """Runs a formula on tensors: checks, layout, the choice of back end and autograd."""
 
-from collections.abc import Sequence
-from functools import lru_cache, reduce
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial, reduce
 from math import prod
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from torch.autograd import forward_ad
 from geoattack.kernels.dispatch import select
 from geoattack.kernels.precision import working_dtype
 from geoattack.kernels.rows.formula import Formula
-from geoattack.kernels.rows.layout import Layout, Mode, Shape, choose_layout, is_dense
+from geoattack.kernels.rows.layout import Launch, Layout, Mode, Shape, choose_layout, is_dense
 from geoattack.kernels.torch_ops import rows as torch_rows
 
 
@@ -24,7 +25,8 @@ class _Spec(NamedTuple):
     device: torch.device
 
 
-class _Plan(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class _Plan:
     """All that follows from the operands' shapes, strides, dtypes and devices."""
 
     formula: Formula
@@ -38,6 +40,8 @@ class _Plan(NamedTuple):
     device: torch.device
     keepdim: bool
     outputs: tuple[str, ...]  # each one's key in layout.tensors
+    allocate: dict[str, Callable[[], Tensor]]  # by the same keys
+    launches: dict[Any, Launch] = field(default_factory=dict)  # a call on one row costs mostly Python, so keep these
 
 
 def call(formula: Formula, *operands: Any, keepdim: bool = True) -> tuple[Tensor, ...]:
@@ -45,6 +49,8 @@ def call(formula: Formula, *operands: Any, keepdim: bool = True) -> tuple[Tensor
 
     Without `keepdim`, scalar outputs have no last axis.
     """
+    if not formula.differentiable:
+        operands = tuple([x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in operands])
     if is_transformed():
         batch, width, dtype = _check(formula, _specs(operands))
         return torch_rows.evaluate(formula, operands, batch, width, dtype, keepdim)
@@ -132,24 +138,30 @@ def _plan(formula: Formula, specs: tuple[Any, ...], keepdim: bool) -> _Plan:
         if not ready:
             copies.append(i)
     outputs = tuple("bare" if kind == "scalar" and not keepdim else kind for kind in formula.output_kinds)
-    return _Plan(formula, batch, layout, tuple(modes), tuple(copies), rows[0], stored, dtype, device, keepdim, outputs)
+    allocate = {form: _allocator(*layout.tensors[form], stored, device) for form in layout.tensors}
+    return _Plan(
+        formula, batch, layout, tuple(modes), tuple(copies), rows[0], stored, dtype, device, keepdim, outputs, allocate
+    )
+
+
+def _allocator(shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 def _arrange(plan: _Plan, position: int, x: Tensor) -> Tensor:
     """A differentiable copy of an operand that kernels can read."""
     kind = plan.formula.input_kinds[position]
     if plan.modes[position] == Mode.DENSE:
-        return _empty(plan, kind).copy_(x)
+        return plan.allocate[kind]().copy_(x)
     return x.to(plan.device) if kind == "scalar" else x.to(plan.stored).contiguous()
 
 
-def _empty(plan: _Plan, kind: str) -> Tensor:
-    return torch.empty_strided(*plan.layout.tensors[kind], dtype=plan.stored, device=plan.device)
-
-
 def _forward(plan: _Plan, kernels: ModuleType, operands: Sequence[Any]) -> tuple[Tensor, ...]:
-    outputs = tuple([_empty(plan, form) for form in plan.outputs])
-    kernels.launch(plan.formula, None, plan.layout, (*operands, *outputs), plan.modes + (Mode.DENSE,) * len(outputs))
+    outputs = tuple([plan.allocate[form]() for form in plan.outputs])
+    if kernels not in plan.launches:
+        modes = plan.modes + (Mode.DENSE,) * len(outputs)
+        plan.launches[kernels] = kernels.launcher(plan.formula, None, plan.layout, modes)
+    plan.launches[kernels](*operands, *outputs)
     return outputs
 
 
@@ -191,21 +203,24 @@ def _kernel_backward(
     # Saved-tensor hooks, such as save_on_cpu, may hand back other strides.
     for i, kind in enumerate(formula.input_kinds):
         if plan.modes[i] == Mode.DENSE and operands[i].stride() != layout.tensors[kind][1]:
-            operands[i] = _empty(plan, kind).copy_(operands[i])
+            operands[i] = plan.allocate[kind]().copy_(operands[i])
     gradients = [
-        _empty(plan, formula.input_kinds[i])
+        plan.allocate[formula.input_kinds[i]]()
         if plan.modes[i] == Mode.DENSE
         else operands[i].new_empty(operands[i].shape, dtype=plan.stored)
         for i in wanted
     ]
-    kernels.launch(formula, wanted, layout, (*operands, *gradients), (*modes, *[plan.modes[i] for i in wanted]))
+    key = kernels, wanted, bytes(modes)
+    if key not in plan.launches:
+        plan.launches[key] = kernels.launcher(formula, wanted, layout, (*modes, *[plan.modes[i] for i in wanted]))
+    plan.launches[key](*operands, *gradients)
     return gradients
 
 
 def _readable(plan: _Plan, form: str, cotangent: Tensor) -> tuple[Mode, Tensor]:
     """A copy that kernels can read: of one row if all rows are the same, as they are after `sum`."""
     if any(cotangent.stride()[: len(plan.batch)]) or cotangent._is_zerotensor():
-        return Mode.DENSE, _empty(plan, form).copy_(cotangent)
+        return Mode.DENSE, plan.allocate[form]().copy_(cotangent)
     return Mode.SHARED, cotangent[(0,) * len(plan.batch)].contiguous()
 
 

@@ -16,11 +16,13 @@ PARTS = {"row": (True,), "scalar": (False,), "point": (False, True)}
 
 
 class Formula:
-    def __init__(self, function: Callable[..., Any], float64: bool, parameters: Sequence[str]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], float64: bool, parameters: Sequence[str], differentiable: bool
+    ) -> None:
         hints = get_type_hints(function, include_extras=True)
         returned = hints.pop("return")
         self.name = function.__name__
-        self.float64 = float64
+        self.float64, self.differentiable = float64, differentiable
         self.input_names = tuple(hints)
         self.parameters = tuple(self.input_names.index(name) for name in parameters)
         self.input_kinds = tuple(hint.__metadata__[0] for hint in hints.values())
@@ -45,13 +47,16 @@ class Formula:
                 yield spread(part) if is_row else lift(part)
 
 
-def formula(*, float64: bool = True, parameters: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Formula]:
+def formula(
+    *, float64: bool = True, parameters: Sequence[str] = (), differentiable: bool = True
+) -> Callable[[Callable[..., Any]], Formula]:
     """Turn a function of Row, Scalar and Point operands into a Formula.
 
     With `float64` it computes in float64 whatever it loads, otherwise in its operands' dtype. `parameters` names
-    operands that often need no gradient: the build adds a backward kernel that leaves them out.
+    operands that often need no gradient: the build adds a backward kernel that leaves them out. A formula
+    that is not `differentiable` has no backward kernel, and its results are detached.
     """
-    return lambda function: Formula(function, float64, parameters)
+    return lambda function: Formula(function, float64, parameters, differentiable)
 
 
 def formulas_in(module: str) -> list[Formula]:

@@ -4,9 +4,9 @@ The ratios take the square of their argument and switch to a series near zero, s
 right at the origin.
 """
 
-from math import nan
+from math import inf, nan
 
-from geoattack.kernels.rows.graph import Value, dot, maximum, where
+from geoattack.kernels.rows.graph import Value, dot, maximum, minimum, total, where
 
 _SMALL = 1e-6  # below this, three terms of each series are exact in float64
 
@@ -58,3 +58,9 @@ def gap(x: Value, c: Value) -> Value:
 def held_inside(result_gap: Value, margin: Value) -> Value:
     """The factor that keeps a result with this gap `margin` of the radius from the edge. It has no gradient."""
     return (1 - maximum(margin - 0.5 * result_gap, 0)).detach()
+
+
+def tamed(gradient: Value) -> Value:
+    """A gradient's direction, at a scale whose squares neither overflow nor vanish. NaN counts as zero."""
+    finite = where(gradient.abs() <= inf, minimum(maximum(gradient, -1e290), 1e290), 0)
+    return finite * (1 / maximum(total(finite.abs()), 1e-300))

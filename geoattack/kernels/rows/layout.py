@@ -1,11 +1,12 @@
 """How the operands of one call lie in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from math import prod
 
 Shape = tuple[int, ...]
+Launch = Callable[..., None]  # takes a kernel's inputs and then its outputs
 
 
 class Mode(IntEnum):

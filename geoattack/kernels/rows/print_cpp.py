@@ -22,6 +22,8 @@ _MAPPED = ("exp", "expm1", "log", "log1p")
 
 def backward_variants(formula: Formula) -> list[tuple[int, ...]]:
     """The sets of inputs for which a backward kernel is built, smallest first."""
+    if not formula.differentiable:
+        return []
     every = tuple(range(len(formula.input_kinds)))
     return list(dict.fromkeys([tuple(i for i in every if i not in formula.parameters), every]))
 

@@ -4,40 +4,40 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from geoattack.kernels.torch_ops.flat import with_narrow_centres
 from geoattack.kernels.triton_ops.arithmetic import add, binade, divide, larger, square_root
-from geoattack.kernels.triton_ops.launch import launch, samples_per_program
-
-TILE = 2048
-OPTIONS = {"num_warps": 8, "maxnreg": 255}  # without maxnreg the assembler spills to raise occupancy
+from geoattack.kernels.triton_ops.launch import launch_rows
 
 
-def linf_step(x: Tensor, gradient: Tensor, size: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-    out = x.new_empty(x.shape)
-    rows, columns = _tile(x)
-    programs = triton.cdiv(len(x), rows) * triton.cdiv(x.shape[1], columns)
-    inputs = [tensor.contiguous() for tensor in (x, gradient, size, lower, upper)]
-    launch(_linf_step, programs, out, *inputs, *x.shape, ROWS=rows, COLUMNS=columns, **OPTIONS)
+@with_narrow_centres
+def linf_step(
+    x: Tensor, gradient: Tensor, size: Tensor, center: Tensor, radius: Tensor, low: float, high: float
+) -> Tensor:
+    out, inputs = x.new_empty(x.shape), [tensor.contiguous() for tensor in (x, gradient, size, center, radius)]
+    launch_rows(_linf_step, out, *inputs, float(low), float(high), split=True)
     return out
 
 
 def l2_step(
     x: Tensor, gradient: Tensor, size: Tensor, center: Tensor, radius: Tensor, low: float, high: float
 ) -> Tensor:
-    out = x.new_empty(x.shape)
-    rows, columns = _tile(x)
-    inputs = [*(tensor.contiguous() for tensor in (x, gradient, size, center, radius)), float(low), float(high)]
-    launch(_l2_step, triton.cdiv(len(x), rows), out, *inputs, *x.shape, ROWS=rows, COLUMNS=columns, **OPTIONS)
+    out, inputs = x.new_empty(x.shape), [tensor.contiguous() for tensor in (x, gradient, size, center, radius)]
+    launch_rows(_l2_step, out, *inputs, float(low), float(high))
     return out
-
-
-def _tile(x: Tensor) -> tuple[int, int]:
-    columns = min(TILE, triton.next_power_of_2(max(1, x.shape[1])))
-    return samples_per_program(len(x), columns, on_gpu=TILE // columns), columns
 
 
 @triton.jit
 def _clip(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, low, tl.PropagateNan.ALL), high, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _upper_corner(center: tl.tensor, radius: tl.tensor) -> tl.tensor:
+    """center + radius, or the next number down if rounding has put it too far out."""
+    rounded = center + radius
+    bits = rounded.to(tl.int32 if center.dtype == tl.float32 else tl.int64, bitcast=True)
+    down = (bits + tl.where(bits < 0, 1, -1)).to(center.dtype, bitcast=True)
+    return tl.where(rounded - center > radius, down, rounded)
 
 
 @triton.jit(do_not_specialize=["batch"])
@@ -46,8 +46,10 @@ def _linf_step(
     x_ptr: tl.tensor,
     gradient_ptr: tl.tensor,
     size_ptr: tl.tensor,
-    lower_ptr: tl.tensor,
-    upper_ptr: tl.tensor,
+    center_ptr: tl.tensor,
+    radius_ptr: tl.tensor,
+    low: tl.float64,
+    high: tl.float64,
     batch: tl.tensor,
     width: tl.constexpr,
     ROWS: tl.constexpr,
@@ -61,9 +63,9 @@ def _linf_step(
     gradient = tl.load(gradient_ptr + offsets, mask)
     size = tl.load(size_ptr + row, row < batch).to(x.dtype)
     moved = tl.where(gradient > 0, x + size, tl.where(gradient < 0, x - size, x))
-    tl.store(
-        out_ptr + offsets, _clip(moved, tl.load(lower_ptr + offsets, mask), tl.load(upper_ptr + offsets, mask)), mask
-    )
+    center, radius = tl.load(center_ptr + offsets, mask), tl.load(radius_ptr + row, row < batch).to(x.dtype)
+    held = _clip(moved, -_upper_corner(-center, radius), _upper_corner(center, radius))
+    tl.store(out_ptr + offsets, _clip(held, tl.full((), low, x.dtype), tl.full((), high, x.dtype)), mask)
 
 
 @triton.jit

@@ -17,6 +17,22 @@ def samples_per_program(batch: int, elements: int, on_gpu: int) -> int:
     return on_gpu
 
 
+def row_tile(batch: int, width: int, elements: int = 2048) -> tuple[int, int]:
+    """The rows and columns that a program holds at a time."""
+    columns = min(elements, triton.next_power_of_2(max(1, width)))
+    return samples_per_program(batch, columns, on_gpu=elements // columns), columns
+
+
+def launch_rows(
+    kernel: triton.KernelInterface, first: Tensor, *args: object, elements: int = 2048, split: bool = False
+) -> None:
+    """Run a kernel whose last arguments are the shape of `first` and a tile's. With `split`, a program has one tile."""
+    (batch, width), (rows, columns) = first.shape, row_tile(len(first), first.shape[1], elements)
+    programs = triton.cdiv(batch, rows) * (triton.cdiv(width, columns) if split else 1)
+    # Without maxnreg the assembler spills to raise occupancy.
+    launch(kernel, programs, first, *args, batch, width, rows, columns, num_warps=8, maxnreg=255)
+
+
 def launch(kernel: triton.KernelInterface, programs: int, first: Tensor, *args: object, **constants: object) -> None:
     """Run a kernel on the device of its first argument."""
     if programs:

@@ -2,8 +2,7 @@
 
 import linecache
 import struct
-from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ import triton
 import triton.language as tl
 
 from geoattack.kernels.rows.formula import Formula
-from geoattack.kernels.rows.layout import Layout, Mode
+from geoattack.kernels.rows.layout import Launch, Layout, Mode
 from geoattack.kernels.rows.print_triton import kernel_source
 from geoattack.kernels.rows.program import program
 
@@ -32,27 +31,37 @@ def log1p(x: tl.tensor) -> tl.tensor:
     return tl.where(u == 1, x, tl.log(u) * tl.where(x < 1, x / (u - 1), 1.0))
 
 
-def launch(
-    formula: Formula, wanted: tuple[int, ...] | None, layout: Layout, operands: Sequence[Any], modes: tuple[Mode, ...]
-) -> None:
-    """Fill the outputs, which follow the inputs in `operands`. `wanted` chooses the kernel, as in `program`."""
-    last, strided = operands[-1], layout.inner > 1
-    compute = torch.float64 if formula.float64 else last.dtype
+def launcher(formula: Formula, wanted: tuple[int, ...] | None, layout: Layout, modes: tuple[Mode, ...]) -> Launch:
+    """A function that fills the outputs, which follow the inputs. `wanted` chooses the kernel, as in `program`."""
+    strided = layout.inner > 1
     rows, columns = block_shape(layout.width, strided)
-    warps = rows * columns // 128  # four elements for each thread: more would spill registers
     programs = -(-layout.count // rows)
-    arguments: list[Any] = [_bits(x) if mode == Mode.NUMBER else x for x, mode in zip(operands, modes, strict=True)]
     first_output = len(modes) - len(formula.output_kinds if wanted is None else wanted)
+    numbers = [i for i, mode in enumerate(modes) if mode == Mode.NUMBER]
     summed = [i for i in range(first_output, len(modes)) if modes[i] == Mode.SHARED]
-    for i in summed:
-        arguments[i] = last.new_empty((programs, *operands[i].shape), dtype=compute)
-    options = {"num_warps": warps, "maxnreg": 255}  # left to guess a limit, the assembler spills a few registers
-    with torch.cuda.device_of(last):
-        kernel(formula, wanted, modes, strided, compute == torch.float64)[(programs,)](
-            *arguments, layout.count, layout.inner, WIDTH=layout.width, ROWS=rows, COLUMNS=columns, **options
-        )
-    for i in summed:
-        operands[i].copy_(arguments[i].sum(0))
+    in_precision = cache(partial(kernel, formula, wanted, modes, strided))
+    # Four elements for each thread: more would spill registers. So would the assembler's own guess at a limit.
+    options = {
+        "WIDTH": layout.width,
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "num_warps": rows * columns // 128,
+        "maxnreg": 255,
+    }
+
+    def launch(*operands: Any) -> None:
+        last, arguments = operands[-1], list(operands)
+        compute = torch.float64 if formula.float64 else last.dtype
+        for i in numbers:
+            arguments[i] = _bits(operands[i])
+        for i in summed:
+            arguments[i] = last.new_empty((programs, *operands[i].shape), dtype=compute)
+        with torch.cuda.device_of(last):
+            in_precision(compute == torch.float64)[(programs,)](*arguments, layout.count, layout.inner, **options)
+        for i in summed:
+            operands[i].copy_(arguments[i].sum(0))
+
+    return launch
 
 
 def block_shape(width: int, strided: bool) -> tuple[int, int]:

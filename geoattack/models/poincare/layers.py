@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from geoattack.kernels.constants import constant
 from geoattack.kernels.precision import working_dtype
 from geoattack.kernels.rows.call import call
 from geoattack.kernels.rows.formulas import network
@@ -53,11 +54,17 @@ class Convolution(nn.Module):
 
     def operands(self, x: Pixels, space: Space) -> Operands:
         """What the formulas of this layer start with."""
-        normals, bias = self.weight.flatten(1).to(x.tangent.dtype), self.bias.unsqueeze(1)
-        filters, gain, offset = call(network.linear_constants, normals, bias, space.root, self.beta)
-        products = convolve(x.tangent.permute(0, 3, 1, 2), filters.view_as(self.weight), None, self.stride)
+        filters, gain, offset = constant(_hyperplanes, self, x.tangent.dtype, space.root, self.beta)
+        products = convolve(x.tangent.permute(0, 3, 1, 2), filters, None, self.stride)
         square = _box_sum(x.square, self.size, self.stride, self.beta**2)
-        return products.permute(0, 2, 3, 1), square, gain.view(-1), offset.view(-1), space.longest
+        return products.permute(0, 2, 3, 1), square, gain, offset, space.longest
+
+
+def _hyperplanes(layer: "Convolution | Classifier", dtype: torch.dtype, root: float, beta: float) -> tuple[Tensor, ...]:
+    """A layer's filters, in the shape of its weight, and each output's gain and offset."""
+    normals, bias = layer.weight.flatten(1).to(dtype), layer.bias.unsqueeze(1)
+    filters, gain, offset = call(network.linear_constants, normals, bias, root, beta)
+    return filters.view_as(layer.weight), gain.view(-1), offset.view(-1)
 
 
 def convolve(images: Tensor, filters: Tensor, bias: Tensor | None, stride: int) -> Tensor:
@@ -78,12 +85,15 @@ def _box_sum(square: Tensor, size: int, stride: int, factor: float) -> Tensor:
 
     Two products with band matrices are several times faster than pooling or convolving a single channel.
     """
-    down, across = (_band(n, size, stride, square.dtype, square.device) for n in square.shape[1:3])
-    return (down @ (square.squeeze(3) @ (factor * across.T))).unsqueeze(3)
+    down = constant(_band, square.shape[1], size, stride, 1.0, square.dtype, square.device)
+    across = constant(_band, square.shape[2], size, stride, factor, square.dtype, square.device)
+    return (down @ (square.squeeze(3) @ across.T)).unsqueeze(3)
 
 
-def _band(length: int, size: int, stride: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.ones(length, length, dtype=dtype, device=device).triu_(-(size // 2)).tril_(size // 2)[::stride]
+def _band(length: int, size: int, stride: int, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return (
+        torch.full((length, length), value, dtype=dtype, device=device).triu_(-(size // 2)).tril_(size // 2)[::stride]
+    )
 
 
 class BatchNorm(nn.Module):
@@ -103,17 +113,17 @@ class BatchNorm(nn.Module):
 
     def forward(self, linear: Operands, space: Space, shortcut: Tensor | None = None) -> Pixels:
         """Finish a convolution, normalise, add the shortcut if there is one, and apply ReLU."""
-        centre = call(network.norm_point, _widened(self.centre), space.root, space.longest)
+        centre = constant(self._centre, space)
         if self.stored and not self.training:
-            midpoint = call(network.norm_point, _widened(self.running_midpoint), space.root, space.longest)
-            stored = *linear, space.highest, *midpoint, *centre, self._stretch(self.running_variance)
+            *midpoint, stretch = constant(self._stored_statistics, space)
+            stored = *linear, space.highest, *midpoint, *centre, stretch
             if shortcut is None:
                 return Pixels(*call(network.linear_norm_relu, *stored))
             return Pixels(*call(network.linear_norm_residual, *stored, shortcut))
 
         w, rise = call(network.linear_point, *linear, float(space.authors), space.highest)
         found = call(network.norm_midpoint, w.sum((0, 1, 2)), rise.sum(), rise.numel(), space.root)
-        midpoint, tangent = found[:2], found[2]
+        *midpoint, tangent = found
         variance = call(network.norm_squared_distance, w, rise, *midpoint)[0].mean() / space.root**2
         if self.stored:
             self.running_midpoint.lerp_(tangent.detach().to(self.running_midpoint.dtype), 0.1)
@@ -126,6 +136,13 @@ class BatchNorm(nn.Module):
         (branch,) = call(network.norm_tangent, *operands)
         (rows,) = call(network.tangent_residual, branch.mT, shortcut.mT, space.longest)  # each image row is a vector
         return Pixels.of(rows.mT)
+
+    def _centre(self, space: Space) -> tuple[Tensor, ...]:
+        return call(network.norm_point, _widened(self.centre), space.root, space.longest)
+
+    def _stored_statistics(self, space: Space) -> tuple[Tensor, ...]:
+        midpoint = call(network.norm_point, _widened(self.running_midpoint), space.root, space.longest)
+        return *midpoint, self._stretch(self.running_variance)
 
     def _stretch(self, variance: Tensor) -> Tensor:
         return self.spread.abs() * (_widened(variance) + 1e-6).rsqrt()
@@ -159,7 +176,6 @@ class Classifier(nn.Module):
 
     def forward(self, features: Tensor, space: Space) -> Tensor:
         x = Pixels.of(features * space.root)
-        normals = self.weight.to(features.dtype)
-        filters, gain, offset = call(network.linear_constants, normals, self.bias.unsqueeze(1), space.root, 1.0)
-        operands = x.tangent @ filters.T, x.square, gain.view(-1), offset.view(-1), space.longest
+        filters, gain, offset = constant(_hyperplanes, self, features.dtype, space.root, 1.0)
+        operands = x.tangent @ filters.T, x.square, gain, offset, space.longest
         return call(network.linear_tangent, *operands, float(space.authors))[0] / space.root

@@ -15,6 +15,7 @@ from geoattack.kernels.rows.hyperbolic import (
     gap,
     held_inside,
     sinh_ratio,
+    tamed,
 )
 
 
@@ -151,3 +152,25 @@ def lorentz_chart(x: Point, c: Scalar) -> tuple[Scalar, Scalar]:
     """The (height, scale) that put x on the unit hyperboloid, at (1 + height, scale·space)."""
     square = c * dot(x[1], x[1])
     return square / (1 + (1 + square).sqrt()), c.sqrt()
+
+
+@formula(differentiable=False)
+def lorentz_ascend(x: Point, gradient: Point, size: Scalar, c: Scalar) -> tuple[Point, Scalar]:
+    """As `ball_ascend`. In the space coordinates p the inverse metric is I + c·ppᵀ, which has no cancellation in it."""
+    p = x[1]
+    slope = gradient[1] + (gradient[0] / _time_squared(p, c).sqrt()) * p
+    direction = tamed(slope)
+    along = dot(direction, p)
+    square = dot(direction, direction) + c * along * along
+    scale = where(square > 0, 1 / square.sqrt(), 0)
+    moved = _expmap(p, (size * scale) * (direction + (c * along) * p), c, refined=True)
+    return moved, scale * (dot(direction, slope) + c * along * dot(p, slope))
+
+
+@formula(differentiable=False)
+def lorentz_pull_back(center: Point, x: Point, radius: Scalar, c: Scalar) -> Point:
+    """As `ball_pull_back`."""
+    p, q = center[1], x[1]
+    share = radius / distance(_excess(p, q, c, refined=True), c)
+    time, space = _expmap(p, share * _logmap(p, q, c, refined=True)[1], c, refined=True)
+    return where(share < 1, time, x[0]), where(share < 1, space, q)

@@ -4,7 +4,7 @@ from math import inf, nan
 
 from geoattack.kernels.rows.formula import Row, Scalar, formula
 from geoattack.kernels.rows.graph import Value, dot, where
-from geoattack.kernels.rows.hyperbolic import arc_ratio, atanh_ratio, distance, gap, held_inside, tanh_ratio
+from geoattack.kernels.rows.hyperbolic import arc_ratio, atanh_ratio, distance, gap, held_inside, tamed, tanh_ratio
 
 
 def _sum(x: Value, y: Value, x_gap: Value, y_gap: Value, c: Value, margin: Value) -> Value:
@@ -34,6 +34,25 @@ def _gyration(u: Value, both: Value, w: Value, u_gap: Value, v_gap: Value, c: Va
     return scale * (v_gap * along_both + square * along_v), scale * (u_gap * along_v - along_both)
 
 
+def _expmap(x: Value, v: Value, c: Value, margin: Value) -> Value:
+    stretch = 1 / gap(x, c)
+    square = c * dot(v, v) * (stretch * stretch)
+    ratio = tanh_ratio(square)
+    return _sum(x, (ratio * stretch) * v, gap(x, c), 1 - ratio * ratio * square, c, margin)
+
+
+def _logmap(x: Value, y: Value, c: Value) -> Value:
+    w = y - x
+    square, inverse = c * dot(w, w), 1 / (gap(x, c) * gap(y, c))
+    scale = arc_ratio(2 * square * inverse) * (gap(x, c) * inverse)
+    return (scale * gap(x, c)) * w - (scale * square) * x
+
+
+def _dist(x: Value, y: Value, c: Value) -> Value:
+    w = y - x
+    return distance(2 * c * dot(w, w) / (gap(x, c) * gap(y, c)), c)
+
+
 @formula(parameters=("c", "margin"))
 def mobius_add(x: Row, y: Row, c: Scalar, margin: Scalar) -> Row:
     return _sum(x, y, gap(x, c), gap(y, c), c, margin)
@@ -60,18 +79,12 @@ def ball_transp(x: Row, y: Row, v: Row, c: Scalar) -> Row:
 
 @formula(parameters=("c", "margin"))
 def ball_expmap(x: Row, v: Row, c: Scalar, margin: Scalar) -> Row:
-    stretch = 1 / gap(x, c)
-    square = c * dot(v, v) * (stretch * stretch)
-    ratio = tanh_ratio(square)
-    return _sum(x, (ratio * stretch) * v, gap(x, c), 1 - ratio * ratio * square, c, margin)
+    return _expmap(x, v, c, margin)
 
 
 @formula(parameters=("c",))
 def ball_logmap(x: Row, y: Row, c: Scalar) -> Row:
-    w = y - x
-    square, inverse = c * dot(w, w), 1 / (gap(x, c) * gap(y, c))
-    scale = arc_ratio(2 * square * inverse) * (gap(x, c) * inverse)
-    return (scale * gap(x, c)) * w - (scale * square) * x
+    return _logmap(x, y, c)
 
 
 @formula(parameters=("c", "margin"))
@@ -86,8 +99,7 @@ def ball_logmap0(x: Row, c: Scalar) -> Row:
 
 @formula(parameters=("c",))
 def ball_dist(x: Row, y: Row, c: Scalar) -> Scalar:
-    w = y - x
-    return distance(2 * c * dot(w, w) / (gap(x, c) * gap(y, c)), c)
+    return _dist(x, y, c)
 
 
 @formula(parameters=("c", "margin"))
@@ -101,3 +113,25 @@ def ball_chart(x: Row, c: Scalar) -> tuple[Scalar, Scalar]:
     """The (height, scale) that put x on the unit hyperboloid, at (1 + height, scale·x)."""
     stretch = 2 / gap(x, c)
     return c * dot(x, x) * stretch, c.sqrt() * stretch
+
+
+@formula(differentiable=False)
+def ball_ascend(x: Row, gradient: Row, size: Scalar, c: Scalar, margin: Scalar) -> tuple[Row, Scalar]:
+    """The point `size` along the geodesic of steepest ascent, and the gain for each unit of length."""
+    direction = tamed(gradient)
+    square = dot(direction, direction)
+    scale = where(square > 0, gap(x, c) / (2 * square.sqrt()), 0)
+    return _expmap(x, (size * scale) * direction, c, margin), scale * dot(direction, gradient)
+
+
+@formula(differentiable=False)
+def ball_pull_back(center: Row, x: Row, radius: Scalar, c: Scalar, margin: Scalar) -> Row:
+    """The point nearest to x within `radius` of the centre."""
+    share = radius / _dist(center, x, c)
+    return where(share < 1, _expmap(center, share * _logmap(center, x, c), c, margin), x)
+
+
+@formula(differentiable=False)
+def ball_uncross(x: Row, c: Scalar, margin: Scalar) -> Row:
+    """x, shortened by `margin` only if rounding has put it on or past the edge."""
+    return where(c * dot(x, x) >= 1, 1 - margin, 1) * x

@@ -1,0 +1,108 @@
+"""Repeats an attack step, on CUDA as one captured graph where that is safe and pays."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from geoattack.attacks.balls import State
+from geoattack.attacks.victim import Victim
+
+Step = Callable[[State], State]
+
+_REHEARSALS = 3
+_FEWEST_REPLAYS = 6  # recording a step costs as much as launching two or three
+_KEEPS_UP = 0.25  # a device that finishes this soon after the host, as a share of the host's time, is waiting for it
+
+
+def repeat(step: Step, state: State, steps: int, victim: Victim, steady: bool) -> State:
+    """Apply `step` so many times.
+
+    It is `steady` if, from its second call on, it launches the same work and keeps all else in tensors that it updates
+    in place. A replay runs no Python, so nothing less will do.
+    """
+    recorder = recorder_for(victim.x.device) if steady and steps >= _REHEARSALS + _FEWEST_REPLAYS else None
+    if recorder is not None and victim.capturable:
+        state, steps = _replay(step, state, steps, victim, recorder)
+    for _ in range(steps):
+        state = step(state)
+    return state
+
+
+def _replay(step: Step, state: State, steps: int, victim: Victim, recorder: "Recorder") -> tuple[State, int]:
+    """Rehearse the step, and replay it if it proves fit. Returns the state and the steps that are still to take."""
+    state = step(state)  # compiles kernels, and makes the checks that read from the device
+    state, fit = recorder.rehearse(step, state)
+    if not fit:
+        return state, steps - 2
+    with recorder.aside():  # libraries set up their workspaces for each stream, which they cannot do in a recording
+        held = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in step(state))
+    steps, before = steps - _REHEARSALS, victim.passes.copy()
+    try:
+        replay = recorder.record(lambda: torch._foreach_copy_(held, step(held)))
+    except RuntimeError:  # such as too little memory. Nothing has run, so the ordinary steps can go on from here.
+        replay = None
+    each = victim.passes - before
+    victim.passes.subtract(each)
+    if replay is None:
+        return held, steps
+    for _ in range(steps):
+        replay()
+        victim.passes.update(each)
+    return held, 0
+
+
+class Recorder:
+    """All that is particular to CUDA."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.stream = device, torch.cuda.Stream(device)
+
+    def rehearse(self, step: Step, state: State) -> tuple[State, bool]:
+        """Take a step, and say whether a graph can hold it (it never waits for the device) and would be faster."""
+        torch.cuda.synchronize(self.device)
+        with _noting_waits() as waits:
+            start = time.perf_counter()
+            state = step(state)
+            launched = time.perf_counter()
+        torch.cuda.synchronize(self.device)
+        return state, not waits and time.perf_counter() - launched < _KEEPS_UP * (launched - start)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Run on the stream that records, in order with the caller's."""
+        current = torch.cuda.current_stream(self.device)
+        self.stream.wait_stream(current)
+        with torch.cuda.stream(self.stream):
+            yield
+        current.wait_stream(self.stream)
+
+    def record(self, work: Callable[[], object]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # The outer `aside` restores the stream even if ending a failed capture raises. "thread_local" lets other
+        # threads, such as a data loader's, go on using the device.
+        with self.aside(), torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+
+@cache
+def recorder_for(device: torch.device) -> Recorder | None:
+    return Recorder(device) if device.type == "cuda" else None
+
+
+@contextmanager
+def _noting_waits() -> Iterator[list[warnings.WarningMessage]]:
+    """On leaving, the list holds a warning for each operation that made the host wait for the device."""
+    mode, waits = torch.cuda.get_sync_debug_mode(), list[warnings.WarningMessage]()
+    with warnings.catch_warnings(record=True) as caught:  # any other warning was given in the first step too
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    waits += [warning for warning in caught if "synchronizing CUDA operation" in str(warning.message)]

@@ -124,8 +124,16 @@ class DivideAndConquer {
       const auto add = [&](int j, V ratio, V& sum, V& slope) { sum = madd(weight[j], ratio, sum), slope = madd(ratio, ratio, slope); };
       const auto ratio = [&](int j) { return weight[j] / ((pole[j] - origin) - offset); };
       const int least = int(split[0]), most = int(split[kRoots - 1]);
-      for (int j = 0; j <= least; ++j) add(j, ratio(j), left_sum, left_slope);  // far poles first, for accuracy
-      for (int j = count - 1; j > most; --j) add(j, ratio(j), right_sum, right_slope);
+      const auto add_run = [&](int j, int step, int length, V& sum, V& slope) {  // two poles share a division
+        for (; length > 1; length -= 2, j += 2 * step) {
+          const V a = (pole[j] - origin) - offset, b = (pole[j + step] - origin) - offset, inverse = 1 / (a * b);
+          const V one = weight[j] * b * inverse, two = weight[j + step] * a * inverse;
+          sum += madd(weight[j], one, weight[j + step] * two), slope += madd(one, one, two * two);
+        }
+        if (length) add(j, ratio(j), sum, slope);
+      };
+      add_run(0, 1, least + 1, left_sum, left_slope);  // far poles first, for accuracy
+      add_run(count - 1, -1, count - 1 - most, right_sum, right_slope);
       for (int j = least + 1; j <= most; ++j) {
         const V both = ratio(j);
         add(j, split >= j * 1.0 ? both : V{}, left_sum, left_slope), add(j, split >= j * 1.0 ? V{} : both, right_sum, right_slope);
@@ -133,20 +141,23 @@ class DivideAndConquer {
       const V value = 1 / rho + left_sum + right_sum, size = 1 / rho + vabs(left_sum) + vabs(right_sum);
       const V to_left = (left - origin) - offset, to_right = (right - origin) - offset;
       low = value < 0 ? offset : low, high = value < 0 ? high : offset;
+      V c;
       if (iteration == 0) {
         const auto nearer_right = inner & (value < 0);
         origin = nearer_right ? right : origin;
         offset = nearer_right ? -offset : offset, low = nearer_right ? offset : low, high = nearer_right ? V{} : high;
+        c = value - left_weight / to_left - right_weight / to_right;
       } else {
+        c = value - to_left * left_slope - to_right * right_slope;
         left_weight = to_left * to_left * left_slope, right_weight = to_right * to_right * right_slope;
       }
-      const V c = value - left_weight / to_left - right_weight / to_right;
       const V a = c * ((left - origin) + (right - origin)) + left_weight + right_weight;
       const V b = left_weight * (right - origin) + right_weight * (left - origin);
       const V root = side * vsqrt(vabs(a * a - 4 * b * c));
-      const V model = side * a <= 0 ? (a - root) / (2 * c) : 2 * b / (a + root);
+      const V model = (side * a <= 0 ? a - root : 2 * b) / (side * a <= 0 ? 2 * c : a + root);
       // Where the model leaves the bracket, or is slow, the bracket is halved on a logarithmic scale.
-      const V halved = low * high > 0 ? (low < 0 ? -vsqrt(low * high) : vsqrt(low * high)) : (low + high) / 16;
+      const V mean = vsqrt(low * high);
+      const V halved = low * high > 0 ? (low < 0 ? -mean : mean) : (low + high) / 16;
       const auto usable = (model > low) & (model < high);
       // The model has the function's value and slope, and no pole is nearer than the origin: a step leaves its square.
       const auto settled = usable & (vabs(model - offset) < (iteration ? std::sqrt(kNegligible) / 4 : 0) * vabs(offset));

@@ -29,13 +29,13 @@ class Matrix {
  public:
   const int n, padded, stride, threads;  // `threads` share each product
 
-  // A stride of many cache lines would put a column in few cache sets.
-  explicit Matrix(int n, int threads = 1)
+  // A stride of many cache lines would put a column in few cache sets. `rows` makes room for more than n of them.
+  explicit Matrix(int n, int threads = 1, int rows = 0)
       : n(n),
         padded(round_up(n, kWidth)),
         stride(padded * sizeof(T) % 256 ? padded : padded + 64 / sizeof(T)),
         threads(threads),
-        data_(Index(padded) * stride) {}
+        data_(Index(std::max(padded, rows)) * stride) {}
 
   T* operator[](int i) const { return data_ + Index(i) * stride; }
 
@@ -49,8 +49,7 @@ class Matrix {
     read(from, n, n);
   }
 
-  void write(T* to, int order) const { copy_rows<T, T>(data_, stride, to, order, order, order); }
-  void write(T* to) const { write(to, n); }
+  void write(T* to) const { copy_rows<T, T>(data_, stride, to, n, n, n); }
 
   [[gnu::noinline]] void transpose(const Matrix& source) {
     const Index pitch = stride;

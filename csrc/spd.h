@@ -55,29 +55,89 @@ void compose(Index batch, int n, int threads, const T* vectors, const double* ma
   });
 }
 
-enum Function { kLog, kExp, kPower };
+// wᵀ·x·w for one w of `order` × n.
+template <class T>
+class Congruence {
+ public:
+  Congruence(const T* w, int order, int n) : order_(order), weight_(n, 1, order), half_(n, 1, order) { weight_.read(w, order, n); }
 
-inline double scalar_function(int function, double p, double value, double largest, double slack) {
-  if (function == kExp) return std::exp(value);
-  if (function == kLog || p < 0 ? !(value > 0) : !(value >= -slack * largest)) return NAN;
-  if (function == kLog) return std::log(value);
-  value = std::max(value, 0.0);
-  return p == 0.5 ? std::sqrt(value) : p == -0.5 ? 1 / std::sqrt(value) : std::pow(value, p);
-}
+  void operator()(const T* x, Matrix<T>& result) {
+    const Index stride = result.stride;
+    Product<T>{half_[0], x, weight_[0], stride, order_, 1, order_, result.n, order_, kFull}.run(result.threads);
+    Product<T>{result[0], weight_[0], half_[0], stride, 1, stride, result.n, result.n, order_, kFull}.run(result.threads);
+  }
+
+ private:
+  const int order_;
+  Matrix<T> weight_, half_;
+};
 
 template <class T>
-void matrix_function(Index batch, int n, int threads, const T* x, int function, double p, double max_skew, double slack,
-                     T* out) {
-  const Index area = Index(n) * n;
-  decompose<T>(batch, n, threads, true, [=](const Share<T>& share) {
-    Composer<T> composer(n, share.threads);
-    const Buffer<double> mapped(n);
-    share.run(T(max_skew), [=](Index i, int, Matrix<T>& matrix) { matrix.read(x + i * area); },
-              [&](Index i, int, const T* values, const Matrix<T>& rows) {
-                for (int k = 0; k < n; ++k) mapped[k] = scalar_function(function, p, values[k], values[n - 1], slack);
-                composer(rows, mapped, out + i * area);
-              });
+void congruence(Index batch, int n, int threads, const T* x, const T* w, int k, T* out) {
+  for_shares<T>(batch, std::max(n, k), threads, 2, [=](Index begin, Index end, int within) {
+    Congruence<T> transform(w, n, k);
+    Matrix<T> result(k, within);
+    for (Index i = begin; i < end; ++i) transform(x + i * n * n, result), result.write(out + i * k * k);
   });
+}
+
+// As in kernels/spectra.py.
+struct Elementary {
+  enum Kind { kLog, kExp, kPower };
+  int kind;
+  double p, floor, rounding;
+
+  double value(double x, double largest) const {
+    x = std::max(x, floor);
+    if (kind == kExp) return std::exp(x);
+    if (kind == kLog || p < 0 ? !(x > 0) : !(x >= -rounding * std::max(largest, floor))) return NAN;
+    return kind == kLog ? std::log(x) : power(std::max(x, 0.0), p);
+  }
+
+  double slope(double x, double value) const {
+    if (x <= floor) return 0;
+    return kind == kExp || std::isnan(value) ? value : kind == kLog ? 1 / x : p * power(x > 0 ? x : 0, p - 1);
+  }
+
+  static double power(double x, double p) {
+    return p == 0 ? 1 : p == 1 ? x : p == 0.5 ? std::sqrt(x) : p == -0.5 ? 1 / std::sqrt(x) : std::pow(x, p);
+  }
+};
+
+// x has matrices of `order`, which is n unless there is a w. The last four results may be null together.
+template <class T>
+void matrix_function(Index batch, int n, int threads, const T* x, int order, const T* w, int kind, double p, double floor,
+                     double rounding, double max_skew, T* out, T* vectors, double* values, double* mapped, double* slopes) {
+  const Index area = Index(n) * n;
+  const Elementary function{kind, p, floor, rounding};
+  decompose<T>(batch, n, threads, true, [=](const Share<T>& share) {
+    std::optional<Congruence<T>> transform;
+    if (w) transform.emplace(w, order, n);
+    Composer<T> composer(n, share.threads);
+    const Buffer<double> scratch(n);
+    const auto fill = [&](Index i, int, Matrix<T>& matrix) {
+      transform ? (*transform)(x + i * order * order, matrix) : matrix.read(x + i * area);
+    };
+    share.run(T(max_skew), fill, [&](Index i, int, const T* spectrum, const Matrix<T>& rows) {
+      double* const images = vectors ? mapped + i * n : scratch;
+      for (int k = 0; k < n; ++k) images[k] = function.value(spectrum[k], spectrum[n - 1]);
+      composer(rows, images, out + i * area);
+      if (!vectors) return;
+      rows.write(vectors + i * area);
+      for (int k = 0; k < n; ++k) values[i * n + k] = spectrum[k], slopes[i * n + k] = function.slope(spectrum[k], images[k]);
+    });
+  });
+}
+
+// out = rowsᵀ·x·rows, from the lower triangle of x. `rows` and `half` have the result's width and x's height.
+template <class T>
+void expand(Matrix<T>& x, const Matrix<T>& rows, Matrix<T>& half, Matrix<T>& result, T* out) {
+  const Index stride = result.stride;
+  x.mirror();
+  Product<T>{half[0], x[0], rows[0], stride, x.stride, 1, x.n, result.n, x.n, kFull}.run(result.threads);
+  Product<T>{result[0], rows[0], half[0], stride, 1, stride, result.n, result.n, x.n, kLowerResult}.run(result.threads);
+  result.mirror();
+  result.write(out);
 }
 
 // Takes symmetric matrices into a basis, given as rows, and out of one.
@@ -98,13 +158,7 @@ class BasisChange {
     inner.multiply(rows, half_, kLowerResult);
   }
 
-  // out = rowsᵀ·x·rows, from the lower triangle of x.
-  void leave(Matrix<T>& x, T* out) {
-    x.mirror();
-    half_.multiply(x, rows);
-    columns_.multiply_transposed_symmetric(rows, half_);
-    columns_.write(out);
-  }
+  void leave(Matrix<T>& x, T* out) { expand(x, rows, half_, columns_, out); }
 
  private:
   Matrix<T> columns_, half_;
@@ -144,14 +198,19 @@ class DividedDifferences {
   Buffer<double> data_;
 };
 
+// The results have `order`, which is n unless there is a w of `order` × n.
 template <class T>
 void compose_backward(Index batch, int n, int threads, const T* vectors, const double* values, const double* mapped,
-                      const double* slopes, const T* gradient, T* out, double close) {
+                      const double* slopes, const T* gradient, int order, const T* w, T* out, double close) {
   using Part = Vector<T, kLanes<double>>;
   const Index area = Index(n) * n;
   for_shares<T>(batch, n, threads, 4, [=](Index begin, Index end, int within) {
     BasisChange<T> basis(n, within);
     DividedDifferences differences(n, close);
+    const int wide = w ? order : 0, tall = w ? n : 0;
+    Matrix<T> weight(wide, 1, tall), rows(wide, 1, tall), half(wide, 1, tall), result(wide, within);
+    for (int r = 0; r < wide; ++r)
+      for (int c = 0; c < n; ++c) weight[c][r] = w[r * n + c];
     for (Index i = begin; i < end; ++i) {
       basis.rows.read(vectors + i * area);
       basis.enter(gradient + i * area);
@@ -159,7 +218,12 @@ void compose_backward(Index batch, int n, int threads, const T* vectors, const d
       differences.for_each([inner = basis.inner[0], stride = Index(basis.inner.stride)](int r, int c, auto k, auto, auto) {
         store(inner + r * stride + c, load<Part>(inner + r * stride + c) * __builtin_convertvector(k, Part));
       });
-      basis.leave(basis.inner, out + i * area);
+      if (w) {
+        Product<T>{rows[0], basis.rows[0], weight[0], rows.stride, basis.rows.stride, 1, n, order, n, kFull}.run(within);
+        expand(basis.inner, rows, half, result, out + i * order * order);
+      } else {
+        basis.leave(basis.inner, out + i * area);
+      }
     }
   });
 }
@@ -188,22 +252,6 @@ void eigh_backward(Index batch, int n, int threads, const T* vectors, const T* v
         turn[r][r] = d_values ? d_values[i * n + r] : 0;
       }
       basis.leave(turn, out + i * area);
-    }
-  });
-}
-
-// wᵀ·x·w for one w of n × k.
-template <class T>
-void congruence(Index batch, int n, int threads, const T* x, const T* w, int k, T* out) {
-  const int order = std::max(n, k);
-  for_shares<T>(batch, order, threads, 2, [=](Index begin, Index end, int within) {
-    Matrix<T> weight(order), half(order), result(order);
-    const Index stride = weight.stride;
-    weight.read(w, n, k);
-    for (Index i = begin; i < end; ++i) {
-      Product<T>{half[0], x + i * n * n, weight[0], stride, n, 1, n, k, n, kFull}.run(within);
-      Product<T>{result[0], weight[0], half[0], stride, 1, stride, k, k, n, kFull}.run(within);
-      result.write(out + i * k * k, k);
     }
   });
 }

@@ -103,12 +103,12 @@ class Tridiagonal {
     }
     poison = max_skew < 0 ? bad : (skew > max_skew * peak ? all(NAN) : bad);
 
-    T halves[Lanes];  // the scale is applied as two equal powers of two, since its square may not be a T
-    for (int m = 0; m < Lanes; ++m) {
-      const T largest = lane(peak, m);
-      halves[m] = std::isfinite(largest) && largest > 0 ? std::scalbn(T(1), (kExponent - std::ilogb(largest)) / 2) : 1;
-    }
-    const Entry half = half_scale = load<Entry>(halves);
+    // The scale is applied as two equal powers of two, since its square may not be a T.
+    using Format = rows::Format<T>;
+    using Bits = Vector<typename rows::Pack<T>::Word, Lanes>;
+    const Bits exponent = (load<Bits>(&peak) << 1) >> (Format::kMantissa + 1);
+    const Bits half_bits = ((kExponent + 3 * Format::kBias - exponent) >> 1) << Format::kMantissa;
+    const Entry half = half_scale = load<Entry>(&half_bits);
     const auto sound = poison == 0;
     for (int i = 0; i < n; ++i) {
       for (int j = 0; j <= i; ++j) row(j)[i] = row(i)[j] = sound ? row(i)[j] * half * half : Entry{};

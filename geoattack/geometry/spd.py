@@ -15,7 +15,8 @@ from torch import Tensor
 
 from geoattack.geometry.pencil import Pencil
 from geoattack.geometry.spectral import apply_spectral, as_batch, decompose, eigenvalues, sandwich
-from geoattack.kernels.elementary import ROUNDING, Elementary
+from geoattack.kernels.precision import cast
+from geoattack.kernels.spectra import ROUNDING, Elementary
 
 __all__ = [
     "dist", "egrad2rgrad", "eigh", "eigvalsh", "expm", "expmap", "invsqrtm", "logm", "logmap", "powm", "project",
@@ -76,13 +77,13 @@ def dist(a: Tensor, b: Tensor) -> Tensor:
     distance = _unflatten(distance, shape[:-2])
     if _suspect(distance):
         _explain(distance[..., None], a, "a", b, "b")
-    return _cast(distance, torch.result_type(a, b))
+    return cast(distance, torch.result_type(a, b))
 
 
 def expmap(x: Tensor, v: Tensor) -> Tensor:
     """The end of the geodesic from x with symmetric velocity v: x^½·exp(x^−½·v·x^−½)·x^½."""
     pencil, shape = _pencil(x, v)
-    end = _cast(_unflatten(pencil.apply(_EXP), shape), torch.result_type(x, v))
+    end = cast(_unflatten(pencil.apply(_EXP), shape), torch.result_type(x, v))
     if _suspect(end):
         _explain(None, x, "x", v, "v")
     return end
@@ -91,7 +92,7 @@ def expmap(x: Tensor, v: Tensor) -> Tensor:
 def logmap(x: Tensor, y: Tensor) -> Tensor:
     """The velocity at x of the geodesic that ends at y: the inverse of `expmap`."""
     pencil, shape = _pencil(x, y)
-    velocity = _cast(_unflatten(pencil.apply(_LOG), shape), torch.result_type(x, y))
+    velocity = cast(_unflatten(pencil.apply(_LOG), shape), torch.result_type(x, y))
     if _suspect(velocity):
         _explain(velocity[..., 0], x, "x", y, "y")
     return velocity
@@ -102,7 +103,7 @@ def egrad2rgrad(x: Tensor, g: Tensor) -> Tensor:
     points, gradients, shape = _pair(x, g)
     if points.shape != gradients.shape:
         points, gradients = torch.broadcast_tensors(points, gradients)
-    return _cast(_unflatten(sandwich(points, gradients), shape), torch.result_type(x, g))
+    return cast(_unflatten(sandwich(points, gradients), shape), torch.result_type(x, g))
 
 
 def project(center: Tensor, x: Tensor, eps: float | Tensor) -> Tensor:
@@ -122,7 +123,7 @@ def project(center: Tensor, x: Tensor, eps: float | Tensor) -> Tensor:
     radius = radius.to(x.device)
     inside = distance <= radius
     time = radius.masked_fill(inside, 1) / distance.masked_fill(inside, 1)
-    pulled = _cast(_unflatten(pencil.geodesic(time.reshape(-1, 1)), shape), torch.result_type(center, x))
+    pulled = cast(_unflatten(pencil.geodesic(time.reshape(-1, 1)), shape), torch.result_type(center, x))
     return torch.where(inside[..., None, None], x, pulled)
 
 
@@ -143,15 +144,9 @@ def _triangle(x: Tensor, uplo: str) -> Tensor:
     return as_batch(x) if uplo in "Ll" else as_batch(x).mT
 
 
-# Even a call of torch that changes nothing costs as much as decomposing a small matrix, so these two skip it.
-
-
 def _unflatten(x: Tensor, shape: torch.Size) -> Tensor:
+    """Even a view that changes nothing costs as much as decomposing a small matrix."""
     return x if x.ndim == len(shape) else x.view(tuple(shape))
-
-
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.to(dtype)
 
 
 def _function(x: Tensor, function: Elementary) -> Tensor:
@@ -160,7 +155,7 @@ def _function(x: Tensor, function: Elementary) -> Tensor:
         _require_symmetric(x, "x")
         if function is not _EXP:
             _require_definite(result[..., 0], x, "x")
-    return _cast(result, x.dtype)
+    return cast(result, x.dtype)
 
 
 def _pair(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, torch.Size]:

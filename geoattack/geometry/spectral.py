@@ -1,25 +1,16 @@
 """The symmetric eigendecomposition, and functions U·f(λ)·Uᵀ with one divided-difference backward."""
 
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from geoattack.kernels.dispatch import backend, select
-from geoattack.kernels.elementary import Elementary
 from geoattack.kernels.precision import without_autocast, working_dtype
-
-
-class Spectral(NamedTuple):
-    """A scalar function and its derivative, both on float64 eigenvalues (batch, n)."""
-
-    value: Callable[[Tensor], Tensor]
-    slope: Callable[[Tensor], Tensor]
-
-
-Function = Spectral | Elementary
+from geoattack.kernels.spectra import Elementary as Elementary
+from geoattack.kernels.spectra import Function as Function
+from geoattack.kernels.spectra import Spectral as Spectral
 
 
 def as_batch(x: Tensor) -> Tensor:
@@ -48,15 +39,17 @@ def eigenvalues(x: Tensor, max_skew: float | None = None) -> Tensor:
     return select("spd", x, x.shape[-1]).eigvalsh(x, max_skew)
 
 
-def apply_spectral(x: Tensor, function: Function, max_skew: float = torch.inf) -> Tensor:
-    """A function of the symmetric part of each matrix in a batch. Nothing is checked: a bad matrix gives NaN."""
-    if x.requires_grad and torch.is_grad_enabled():
-        return _Apply.apply(x, function, max_skew)
-    kernels = select("spd", x, x.shape[-1])
-    if isinstance(function, Elementary):
-        return kernels.matrix_function(x, function, max_skew)
-    values, vectors = kernels.eigh(x, max_skew)
-    return kernels.compose(vectors, function.value(values.double()))
+def apply_spectral(x: Tensor, function: Function, max_skew: float = torch.inf, w: Tensor | None = None) -> Tensor:
+    """A function of the symmetric part of each matrix in a batch, or of its `congruence` with w.
+
+    Nothing is checked: a bad matrix gives NaN.
+    """
+    if torch.is_grad_enabled():
+        if w is not None and w.requires_grad:
+            x, w = congruence(x, w), None
+        if x.requires_grad:
+            return _Apply.apply(x, function, max_skew, w)
+    return _kernels(x, w).matrix_function(x, function, max_skew, w)[0]
 
 
 def congruence(x: Tensor, w: Tensor) -> Tensor:
@@ -79,6 +72,11 @@ def for_backward(kernels: ModuleType, x: Tensor) -> ModuleType:
         return kernels
     with backend("torch"):
         return select("spd", x)
+
+
+def _kernels(x: Tensor, w: Tensor | None) -> ModuleType:
+    """Those for the order that is decomposed."""
+    return select("spd", x, (x if w is None else w).shape[-1])
 
 
 class _Sandwich(torch.autograd.Function):
@@ -128,20 +126,16 @@ class _Eigh(torch.autograd.Function):
 
 class _Apply(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, function: Function, max_skew: float) -> Tensor:
-        ctx.kernels, ctx.function = select("spd", x, x.shape[-1]), function
-        values, vectors = ctx.kernels.eigh(x, max_skew)
-        values = values.double()
-        mapped = function.value(values)
-        ctx.save_for_backward(x, vectors, values, mapped)
-        return ctx.kernels.compose(vectors, mapped)
+    def forward(ctx: Any, x: Tensor, function: Function, max_skew: float, w: Tensor | None) -> Tensor:
+        ctx.kernels, ctx.function = _kernels(x, w), function
+        out, *solved = ctx.kernels.matrix_function(x, function, max_skew, w, True)
+        ctx.save_for_backward(x, w, *solved)
+        return out
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        x, vectors, values, mapped = ctx.saved_tensors
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        x, w, *solved = ctx.saved_tensors
         kernels = for_backward(ctx.kernels, x)
         if torch.is_grad_enabled():
-            values, vectors = torch.linalg.eigh((x + x.mT) / 2)
-            values = values.double()
-            mapped = ctx.function.value(values)
-        return kernels.compose_backward(vectors, values, mapped, ctx.function.slope(values), gradient), None, None
+            _, *solved = kernels.matrix_function(x, ctx.function, torch.inf, w, True)
+        return kernels.compose_backward(*solved, gradient, w), None, None, None

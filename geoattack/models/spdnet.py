@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from geoattack.geometry.spectral import Spectral, apply_spectral, congruence
-from geoattack.kernels.precision import without_autocast, working_dtype
+from geoattack.geometry.spectral import Elementary, apply_spectral, congruence
+from geoattack.kernels.precision import cast, without_autocast, working_dtype
 
 Estimator = Literal["covariance", "sample_covariance", "second_moment"]
 
@@ -31,12 +31,14 @@ class BiMap(nn.Module):
         q, r = torch.linalg.qr(self.weight.to(working_dtype(self.weight.dtype)))
         return q * r.diagonal().sign()  # QR's signs are arbitrary; these make W continuous in the weight
 
-    def forward(self, x: Tensor) -> Tensor:
-        matrix = self.matrix().to(x.dtype)
-        if len(matrix) == self.in_order:
-            return congruence(x, matrix)
+    def forward(self, x: Tensor, then: Elementary | None = None) -> Tensor:
+        """WᵀXW, or the function `then` of it, for which one kernel does both."""
+        matrix = cast(self.matrix(), x.dtype)
+        if matrix.shape[0] == self.in_order:
+            return congruence(x, matrix) if then is None else apply_spectral(x, then, w=matrix)
         top, padding = matrix[: self.in_order], matrix[self.in_order :]
-        return congruence(x, top) + padding.T @ padding
+        x = congruence(x, top) + padding.T @ padding
+        return x if then is None else apply_spectral(x, then)
 
 
 class SPDNet(nn.Module):
@@ -75,19 +77,17 @@ class SPDNet(nn.Module):
 
     @without_autocast
     def forward(self, x: Tensor) -> Tensor:
-        log = self.features(x)
-        return nn.functional.linear(log, self.classifier.weight.to(log.dtype), self.classifier.bias.to(log.dtype))
+        log, head = self.features(x), self.classifier
+        return nn.functional.linear(log, cast(head.weight, log.dtype), cast(head.bias, log.dtype))
 
     @without_autocast
     def features(self, x: Tensor) -> Tensor:
         """The last matrix's logarithm, flattened: (batch, order²)."""
-        x, floor = self.matrices(x), self.threshold
-        reeig = Spectral(lambda v: v.clamp(min=floor), lambda v: (v > floor).double())
-        for depth, bimap in enumerate(self.bimaps):
-            x = bimap(apply_spectral(x, reeig) if depth else x)
-        # The last ReEig shares LogEig's decomposition.
-        log = Spectral(lambda v: v.clamp(min=floor).log(), lambda v: torch.threshold(v, floor, torch.inf).reciprocal())
-        return apply_spectral(x, log).flatten(1)
+        x, bimaps = self.matrices(x), list(self.bimaps)
+        for bimap in bimaps[:-1]:
+            x = bimap(x, Elementary("power", 1.0, self.threshold))
+        log = Elementary("log", floor=self.threshold)  # the last ReEig shares LogEig's decomposition
+        return (bimaps[-1](x, log) if bimaps else apply_spectral(x, log)).flatten(1)
 
     def matrices(self, x: Tensor) -> Tensor:
         """The input as the matrices (batch, n, n) that the first layer sees."""
@@ -97,7 +97,7 @@ class SPDNet(nn.Module):
         if x.ndim != 3 or x.shape[1] != n or (self.estimator is None and x.shape[2] != n):
             expected = f"matrices (batch, {n}, {n})" if self.estimator is None else f"epochs (batch, {n}, time)"
             raise ValueError(f"this SPDNet takes {expected}, not shape {tuple(x.shape)}")
-        x = x.to(working_dtype(x.dtype, self.classifier.weight.dtype))
+        x = cast(x, working_dtype(x.dtype, self.classifier.weight.dtype))
         if self.estimator is None:
             return x
         if self.estimator != "second_moment":

@@ -21,19 +21,29 @@ bool sound(int batch, int n) {
   eigh<T>(batch, n, 2, x.data(), values.data(), vectors.data(), 1e-4);
   const std::vector<double> wide(values.begin(), values.end()), ones(batch * n, 1);
   compose<T>(batch, n, 2, vectors.data(), wide.data(), rebuilt.data());
-  compose_backward<T>(batch, n, 2, vectors.data(), wide.data(), wide.data(), ones.data(), x.data(), point.data(), 1e-5);
+  compose_backward<T>(batch, n, 2, vectors.data(), wide.data(), wide.data(), ones.data(), x.data(), n, nullptr,
+                      point.data(), 1e-5);
   bool ok = true;
   for (int k = 0; k < batch * area; ++k)
     for (T result : {rebuilt[k], point[k]})
       ok &= k / area == spoilt ? std::isnan(result) : std::abs(result - x[k]) < 200 * n * std::numeric_limits<T>::epsilon();
 
-  std::vector<T> mapped(batch * (n + 1) * (n + 1)), weight(n * (n + 1), 1);
-  for (int k : {(n + 1) / 2, n + 1}) congruence<T>(batch, n, 2, x.data(), weight.data(), k, mapped.data());
+  std::vector<T> weight(n * (n + 1), 1);
+  for (int k : {(n + 1) / 2, n + 1}) {
+    std::vector<T> out(batch * k * k), basis(out);
+    std::vector<double> spectrum(batch * k), images(spectrum), slopes(spectrum);
+    congruence<T>(batch, n, 2, x.data(), weight.data(), k, out.data());
+    matrix_function<T>(batch, k, 2, x.data(), n, weight.data(), Elementary::kLog, 0, 1, 1e-4, INFINITY, out.data(),
+                       basis.data(), spectrum.data(), images.data(), slopes.data());
+    compose_backward<T>(batch, k, 2, basis.data(), spectrum.data(), images.data(), slopes.data(), out.data(), n,
+                        weight.data(), point.data(), 1e-5);
+  }
   project<T>(batch, n, 2, x.data(), lengths.data(), root.data());
   rpgd_step<T>(batch, n, 2, root.data(), vectors.data(), x.data(), lengths.data(), lengths.data(), rebuilt.data(), point.data());
   for (int k = 0; k < batch * area; ++k) ok &= std::isfinite(point[k]) == (k / area != spoilt);
 
-  matrix_function<T>(batch, n, 2, x.data(), kLog, 0, 1e-4, 1e-4, root.data());
+  matrix_function<T>(batch, n, 2, x.data(), n, nullptr, Elementary::kLog, 0, -INFINITY, 1e-4, 1e-4, root.data(), nullptr,
+                     nullptr, nullptr, nullptr);
   eigh_backward<T>(batch, n, 2, vectors.data(), values.data(), x.data(), values.data(), rebuilt.data());
   sandwich<T>(batch, n, 2, x.data(), root.data(), point.data());
   sandwich_backward<T>(batch, n, 2, x.data(), point.data(), rebuilt.data(), root.data(), vectors.data());

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from geoattack.kernels.dispatch import select
-from geoattack.kernels.elementary import Elementary
+from geoattack.kernels.spectra import Elementary, Spectral
 from tests.support import SPD_SETS, airm_distance, random_spd, real_set, relative_error, with_spectrum
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
@@ -242,10 +242,41 @@ def test_eigh_backward_is_torchs(run, batch, n, dtype):
 def test_matrix_function_within_and_beyond_its_domain(run, function, defined, dtype):
     edges = torch.tensor([[0, 1, 2], [-1e-4, 1, 2], [-3e-4, 1, 2]]).diag_embed()
     x = torch.cat([random_spd(1, n=3, condition=3), edges]).to(dtype)
-    out = run("matrix_function", x, function=function, max_skew=1e-4)
+    (out,) = run("matrix_function", x, function=function, max_skew=1e-4)
     scalar = {"exp": torch.exp, "log": torch.log}.get(function.kind, lambda v: v.relu() ** function.p)
     assert relative_error(out[:defined], matrix_function(x[:defined], scalar)) < tolerance(x)
     assert out[defined:].isnan().all()
+
+
+@each_dtype
+@pytest.mark.parametrize(("order", "n"), [(1, 1), (5, 9), (22, 7), (13, 13)])
+@pytest.mark.parametrize(
+    ("function", "scalar"),
+    [
+        (Elementary("log", floor=0.5), lambda v: v.clamp(min=0.5).log()),
+        (Elementary("power", 1.0, 0.5), lambda v: v.clamp(min=0.5)),
+        (Elementary("power", 0.3, 0.5), lambda v: v.clamp(min=0.5) ** 0.3),
+        (Elementary("exp"), torch.exp),
+        (Spectral(torch.sin, torch.cos), torch.sin),
+    ],
+    ids=["log", "rectified", "power", "exp", "any"],
+)
+def test_a_function_of_a_congruence_and_its_gradient(device, function, scalar, order, n, dtype):
+    x, gradient = torch.randn(5, order, order).to(dtype), torch.randn(5, n, n).to(dtype)
+    x, w = x + torch.eye(order), (torch.randn(n, order).T / max(order, n) ** 0.5).to(dtype)
+    kernels, weight = select("spd", x.to(device), n), w.to(device)
+    out, *solved = kernels.matrix_function(x.to(device), function, torch.inf, weight, keep=True)
+    assert torch.equal(out, kernels.matrix_function(x.to(device), function, torch.inf, weight)[0])
+
+    def plain(x):
+        return matrix_function(w.T.double() @ (x + x.mT) @ w.double() / 2, scalar)
+
+    assert (out.cpu() - plain(x.double())).abs().max() < 4 * tolerance(x) * max(1, out.abs().max())
+    direction = torch.randn_like(x).double()
+    change = (plain(x.double() + 1e-6 * direction) - plain(x.double() - 1e-6 * direction)) / 2e-6
+    d_x = kernels.compose_backward(*solved, gradient.to(device), weight).cpu()
+    limit = 1e-4 if dtype == torch.float32 else 1e-6
+    torch.testing.assert_close((d_x * direction).sum((1, 2)), (change * gradient).sum((1, 2)), rtol=limit, atol=limit)
 
 
 SKEWS = {"max_skews": (1e-4, 1e-2)}

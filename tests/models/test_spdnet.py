@@ -28,6 +28,14 @@ def test_gradients_reach_the_input_and_every_weight():
     assert torch.autograd.gradcheck(run, (x, *weights))
 
 
+@pytest.mark.parametrize("orders", [(5,), (5, 6, 3), (5, 4, 4)], ids=str)
+def test_frozen_weights_give_the_same_function_and_two_derivatives(orders):
+    model, x = ga.models.SPDNet(orders, 2, threshold=0.5).double(), random_spd(2, n=5).requires_grad_()
+    expected = model(x)
+    assert torch.equal(model.requires_grad_(False)(x), expected)
+    assert torch.autograd.gradcheck(model, x) and torch.autograd.gradgradcheck(model, x, fast_mode=True)
+
+
 def test_it_learns_the_hand_signs():
     data, model = ga.data.emg(), ga.models.SPDNet((8, 7, 6), 4)
     ga.train(model, data.x_train, data.y_train, epochs=15, learning_rate=0.05)

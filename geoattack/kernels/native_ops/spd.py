@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, float64
 
-from geoattack.kernels.elementary import ROUNDING, Elementary
 from geoattack.kernels.native_ops.buffers import kernels, readable, run
-from geoattack.kernels.torch_ops.spd import CLOSE
+from geoattack.kernels.spectra import ROUNDING, Elementary, Function
+from geoattack.kernels.torch_ops import spd as reference
 
 AUTO_SIZE = 512  # beyond it, LAPACK's blocked and threaded solver catches up
-_FUNCTIONS = {"log": 0, "exp": 1, "power": 2}
+_KINDS = {"log": 0, "exp": 1, "power": 2}
 
 
 def eigh(x: Tensor, max_skew: float | None = None) -> tuple[Tensor, Tensor]:
@@ -45,20 +45,35 @@ def compose(vectors: Tensor, mapped: Tensor) -> Tensor:
     return out
 
 
-def compose_backward(vectors: Tensor, values: Tensor, mapped: Tensor, slopes: Tensor, gradient: Tensor) -> Tensor:
+def compose_backward(
+    vectors: Tensor, values: Tensor, mapped: Tensor, slopes: Tensor, gradient: Tensor, w: Tensor | None = None
+) -> Tensor:
     compiled, batch, n = _kernels_for(vectors)
-    out = vectors.new_empty(batch, n, n)
+    order = n if w is None else w.shape[0]
+    out = vectors.new_empty(batch, order, order)
     spectra = [readable(v, float64, (batch, n)) for v in (values, mapped, slopes)]
-    gradient = readable(gradient, out.dtype, out.shape)
-    run(compiled.compose_backward, batch, n, _columns(vectors), *spectra, gradient, out, CLOSE)
+    gradient = readable(gradient, out.dtype, (batch, n, n))
+    weight = 0 if w is None else readable(w, out.dtype, (order, n))
+    run(compiled.compose_backward, batch, n, _columns(vectors), *spectra, gradient, order, weight, out, reference.CLOSE)
     return out
 
 
-def matrix_function(x: Tensor, function: Elementary, max_skew: float) -> Tensor:
-    compiled, batch, n = _kernels_for(x)
-    out, kind = x.new_empty(batch, n, n), _FUNCTIONS[function.kind]
-    run(compiled.matrix_function, batch, n, x.contiguous(), kind, function.p, max_skew, ROUNDING, out)
-    return out
+def matrix_function(
+    x: Tensor, function: Function, max_skew: float, w: Tensor | None = None, keep: bool = False
+) -> tuple[Tensor, ...]:
+    if not isinstance(function, Elementary):
+        return reference.matrix_function(x, function, max_skew, w, keep, eigh, compose)
+    compiled, batch, order = _kernels_for(x)
+    n = order if w is None else w.shape[1]
+    weight = 0 if w is None else readable(w, x.dtype, (order, n))
+    results = [x.new_empty(batch, n, n)]
+    if keep:
+        results += [_by_columns(x, batch, n), *(x.new_empty(batch, n, dtype=float64) for _ in range(3))]
+    options = _KINDS[function.kind], function.p, function.floor, ROUNDING, max_skew
+    run(
+        compiled.matrix_function, batch, n, x.contiguous(), order, weight, *options, *results, *[0] * (5 - len(results))
+    )
+    return tuple(results)
 
 
 def pencil(
@@ -87,7 +102,7 @@ def pencil_backward(
     matrices = [readable(m, float64, (batch, n, n)) for m in (frames.mT, duals.mT, gradient)]
     spectra = [readable(v, float64, (batch, n)) for v in (values, mapped, slopes)]
     results = [frames.new_empty(batch, n, n) if want else None for want in wanted]
-    run(kernels("spd", float64).pencil_backward, batch, n, *matrices, *spectra, *_or_null(results), CLOSE)
+    run(kernels("spd", float64).pencil_backward, batch, n, *matrices, *spectra, *_or_null(results), reference.CLOSE)
     return results[0], results[1]
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from geoattack.kernels.elementary import Elementary
 from geoattack.kernels.precision import without_autocast
+from geoattack.kernels.spectra import Function
 
 # Closer than this, relatively, a difference quotient in float64 is worse than the mean of the two slopes.
 CLOSE = 1e-5
@@ -51,26 +51,38 @@ def compose(vectors: Tensor, mapped: Tensor) -> Tensor:
 
 
 @without_autocast
-def compose_backward(vectors: Tensor, values: Tensor, mapped: Tensor, slopes: Tensor, gradient: Tensor) -> Tensor:
+def compose_backward(
+    vectors: Tensor, values: Tensor, mapped: Tensor, slopes: Tensor, gradient: Tensor, w: Tensor | None = None
+) -> Tensor:
     """The gradient of X ↦ U·f(λ)·Uᵀ: U·(K ∘ Uᵀ·sym(gradient)·U)·Uᵀ, with K the divided differences of f.
 
     `values`, `mapped` and `slopes` are λ, f(λ) and f′(λ), all float64 (batch, n). K takes the mean slope where both
     f and f′ are CLOSE. That test is relative and per pair, so it holds in any unit and beside any outlier.
+    Given w, the decomposed matrix was wᵀ·X·w, and the gradient is carried on to X.
     """
     divided = _divided_differences(values, mapped, slopes)
-    return vectors @ (divided.to(vectors.dtype) * (vectors.mT @ _symmetric(gradient) @ vectors)) @ vectors.mT
+    out = vectors @ (divided.to(vectors.dtype) * (vectors.mT @ _symmetric(gradient) @ vectors)) @ vectors.mT
+    return out if w is None else congruence(out, w.T)
 
 
 def matrix_function(
     x: Tensor,
-    function: Elementary,
+    function: Function,
     max_skew: float,
+    w: Tensor | None = None,
+    keep: bool = False,
     eigh: Callable[..., tuple[Tensor, Tensor]] = eigh,
     compose: Callable[..., Tensor] = compose,
-) -> Tensor:
-    """U·f(λ)·Uᵀ in one call. A back end without a kernel for it passes its own two halves."""
-    values, vectors = eigh(x, max_skew)
-    return compose(vectors, function.value(values.double()))
+) -> tuple[Tensor, ...]:
+    """U·f(λ)·Uᵀ of x, or of wᵀ·x·w, and then, with `keep`, the first four arguments of `compose_backward`.
+
+    A back end without a kernel for the whole passes its own `eigh` and `compose`.
+    """
+    values, vectors = eigh(x if w is None else congruence(x, w), max_skew)
+    values = values.double()
+    mapped = function.value(values)
+    out = compose(vectors, mapped)
+    return (out, vectors, values, mapped, function.slope(values)) if keep else (out,)
 
 
 def pencil(

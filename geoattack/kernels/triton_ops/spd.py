@@ -51,10 +51,12 @@ def compose(vectors: Tensor, mapped: Tensor) -> Tensor:
     return out
 
 
-def compose_backward(vectors: Tensor, values: Tensor, mapped: Tensor, slopes: Tensor, gradient: Tensor) -> Tensor:
+def compose_backward(
+    vectors: Tensor, values: Tensor, mapped: Tensor, slopes: Tensor, gradient: Tensor, w: Tensor | None = None
+) -> Tensor:
     out = vectors.new_empty(vectors.shape)
     _run(_compose_backward, vectors, values, mapped, slopes, gradient, out)
-    return out
+    return out if w is None else congruence(out, w.T)
 
 
 def project(s: Tensor, radius: Tensor) -> Tensor:

@@ -83,6 +83,7 @@ settings = grid(
     Setting(20_000, 37, torch.float64, backward=True, one_thread=True),
     Setting(8000, 128, one_thread=True),
     Setting(3000, 300, torch.float64),
+    Setting(20_000, 512),
     Setting(1000, 1024, backward=True, quick=True, compiled=True),
 )
 

@@ -26,6 +26,7 @@ inline T upper_corner(T center, T radius) {
 template <class T>
 void linf_step(Index batch, Index width, int threads, const T* x, const T* gradient, const double* sizes,
                const T* center, const double* radii, double low, double high, T* out) {
+  prefer_huge_pages(out, batch * width * sizeof(T));
   parallel_for(batch, width, threads, [=](Index begin, Index end) {
     const T least = T(low), most = T(high);
     for (Index i = begin; i < end; ++i) {
@@ -60,6 +61,7 @@ template <class T>
 void l2_step(Index batch, Index width, int threads, const T* xs, const T* gradients, const double* sizes,
              const T* centers, const double* radii, double low, double high, T* out) {
   constexpr T kLargest = std::numeric_limits<T>::max();
+  prefer_huge_pages(out, batch * width * sizeof(T));
   parallel_for(batch, 20 + 3 * width, threads, [=](Index begin, Index end) {
     const T least = T(low), most = T(high);
     for (Index i = begin; i < end; ++i) {

@@ -8,6 +8,10 @@
 
 #include "simd.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace geoattack {
 
 // Zeroed memory, aligned for any vector.
@@ -26,6 +30,16 @@ class Buffer {
   static constexpr std::align_val_t kAlignment{64};
   T* data_;
 };
+
+// For an output that is about to be written whole. From this size on, malloc maps fresh memory for every tensor, and
+// faulting that in as small pages takes several times as long as the kernel.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kHugePage = 2 << 20;
+  const auto start = reinterpret_cast<std::uintptr_t>(data), first = (start + kHugePage - 1) / kHugePage * kHugePage;
+  if (bytes >= 32 << 20) madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
 
 // Calls body(begin, end) on equal shares of [0, count). `cost` is one item's rough count of cycles: a share too
 // small to repay waking a thread is not split off.

@@ -179,6 +179,10 @@ void run(const Call& call, int threads) {
   const Index row_bytes = ((call.streams + signature.kept) * call.width + signature.slots) * sizeof(T);
   const Index capacity = pack * std::clamp<Index>(kTileBytes / (row_bytes * pack), 1, ceil_div(call.count, pack));
 
+  for (const Part& part : call.parts)
+    if (part.is_output && part.is_row && part.mode == kDense)
+      prefer_huge_pages(part.data, call.count * part.length * sizeof(Stored));
+
   // Sums are formed chunk by chunk, and the chunks do not depend on the threads: the same bits on any number of them.
   const Index tiles = ceil_div(call.count, capacity), chunks = std::min(tiles, kMostChunks);
   const Index pitch = call.sums ? call.sums + 8 : 0;  // a cache line apart

@@ -82,4 +82,10 @@ def _has_float64(*operands: Tensor) -> bool:
     return torch.float64 in [getattr(x, "dtype", None) for x in operands]
 
 
-SPACE = pairwise.Space(dist, formulas.lorentz_chart, first=1)
+def _chart(x: Tensor, c: Curvature) -> tuple[Tensor, ...]:
+    if x.requires_grad and torch.is_grad_enabled():
+        return call(formulas.lorentz_chart_and_space, x, c)
+    return *call(formulas.lorentz_chart, x, c), x[..., 1:]
+
+
+SPACE = pairwise.Space(dist, _chart)

@@ -11,10 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from geoattack.geometry.hyperbolic import Curvature, checked, product
 from geoattack.kernels.precision import working_dtype
 from geoattack.kernels.rows.call import call, is_transformed
-from geoattack.kernels.rows.formula import Formula
 from geoattack.kernels.rows.formulas.pairwise import distances_from_products
 
-_SMALL = 1 << 15  # up to this many coordinates over all pairs, measuring each pair is faster
+_SMALL = 1 << 17  # up to this many coordinates over all pairs, measuring each pair is faster
 _CROWDED = 1 / 16  # above this share of close pairs, a float64 product is cheaper than measuring them
 # The least share of its terms that a subtraction must leave, by the dtypes of the product and of the result.
 _LIMITS = {
@@ -27,8 +26,9 @@ _LIMITS = {
 @dataclass(frozen=True)
 class Space:
     dist: Callable[[Tensor, Tensor, Curvature], Tensor]
-    chart: Formula  # a point's height and scale on the unit hyperboloid
-    first: int  # the first space coordinate
+    chart: Callable[
+        [Tensor, Curvature], tuple[Tensor, ...]
+    ]  # height and scale on the unit hyperboloid, and coordinates
 
 
 def cdist(space: Space, x: Tensor, y: Tensor, c: Curvature) -> Tensor:
@@ -69,8 +69,8 @@ def _per_block(size: int, like: Tensor) -> int:
 
 def _estimate(space: Space, x: Tensor, y: Tensor, c: Curvature, limit: float) -> tuple[Tensor, Tensor]:
     """The table (B, N, M), with −1 for each close pair, and the number (B, N, 1) of those in each row."""
-    x_chart, y_chart = call(space.chart, x, c), [part.mT for part in call(space.chart, y, c)]
-    table = product(x[..., space.first :], y[..., space.first :].mT)
+    (*x_chart, rows_of_x), (*y_chart, columns_of_y) = space.chart(x, c), [part.mT for part in space.chart(y, c)]
+    table = product(rows_of_x, columns_of_y)
     if table.requires_grad or x_chart[0].requires_grad:
         table, missing = call(distances_from_products, table, *x_chart, *y_chart, c, limit)
         return table, missing.detach()

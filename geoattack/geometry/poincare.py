@@ -82,4 +82,4 @@ def project(x: Tensor, c: Curvature = 1.0) -> Tensor:
     return call(formulas.ball_project, x, checked(c), margin(x))[0]
 
 
-SPACE = pairwise.Space(dist, formulas.ball_chart, first=0)
+SPACE = pairwise.Space(dist, lambda x, c: (*call(formulas.ball_chart, x, c), x))

@@ -23,6 +23,11 @@ def _time_squared(p: Value, c: Value) -> Value:
     return 1 / c + dot(p, p)
 
 
+def _height(p: Value, c: Value) -> Value:
+    square = c * dot(p, p)
+    return square / (1 + (1 + square).sqrt())
+
+
 def _across(p: Value, v: Value, c: Value, refined: bool) -> Value:
     """v, less nearly all of its part along p if refined. Either spans the same area with p."""
     return v - (dot(p, v) / _time_squared(p, c)).detach() * p if refined else v
@@ -150,8 +155,13 @@ def from_poincare(x: Row, c: Scalar) -> Point:
 @formula(parameters=("c",))
 def lorentz_chart(x: Point, c: Scalar) -> tuple[Scalar, Scalar]:
     """The (height, scale) that put x on the unit hyperboloid, at (1 + height, scale·space)."""
-    square = c * dot(x[1], x[1])
-    return square / (1 + (1 + square).sqrt()), c.sqrt()
+    return _height(x[1], c), c.sqrt()
+
+
+@formula(parameters=("c",))
+def lorentz_chart_and_space(x: Point, c: Scalar) -> tuple[Scalar, Scalar, Row]:
+    """With the space coordinates too, so that one kernel joins their gradient to the chart's."""
+    return _height(x[1], c), c.sqrt(), x[1]
 
 
 @formula(differentiable=False)

@@ -18,12 +18,15 @@ class DivideAndConquer {
   static constexpr double kEpsilon = std::numeric_limits<double>::epsilon();
   // The relative change to the matrix that is neglected. For float it lies far below the rounding of the input.
   static constexpr double kNegligible = std::max(kEpsilon, std::numeric_limits<T>::epsilon() / 4096.0);
-  static constexpr double kFloor = 1e-60;  // the matrix comes scaled to about 1e9, and no square may underflow
+  static constexpr double kFloor = 1e-60;      // the matrix comes scaled to about 1e9, and no square may underflow
   static constexpr int kLeft = 1, kRight = 2;  // the halves in which an eigenvector has entries
 
  public:
   DivideAndConquer(int n, bool with_vectors)
-      : size_(round_up(n, kRoots)), numbers_(Index(9 + kRoots) * size_), indices_(6 * size_), turn_(with_vectors ? n : 1) {}
+      : size_(round_up(n, kRoots)),
+        numbers_(Index(9 + kRoots) * size_),
+        indices_(6 * size_),
+        turn_(with_vectors ? n : 1) {}
 
   // Replaces the diagonal d with the eigenvalues, in no order, and `vectors`, if given, with eigenvectors as rows.
   // False if an iteration did not converge.
@@ -121,7 +124,9 @@ class DivideAndConquer {
     auto done = side == 0;
     for (int iteration = 0;; ++iteration) {
       V left_sum{}, right_sum{}, left_slope{}, right_slope{};
-      const auto add = [&](int j, V ratio, V& sum, V& slope) { sum = madd(weight[j], ratio, sum), slope = madd(ratio, ratio, slope); };
+      const auto add = [&](int j, V ratio, V& sum, V& slope) {
+        sum = madd(weight[j], ratio, sum), slope = madd(ratio, ratio, slope);
+      };
       const auto ratio = [&](int j) { return weight[j] / ((pole[j] - origin) - offset); };
       const int least = int(split[0]), most = int(split[kRoots - 1]);
       const auto add_run = [&](int j, int step, int length, V& sum, V& slope) {  // two poles share a division
@@ -136,7 +141,8 @@ class DivideAndConquer {
       add_run(count - 1, -1, count - 1 - most, right_sum, right_slope);
       for (int j = least + 1; j <= most; ++j) {
         const V both = ratio(j);
-        add(j, split >= j * 1.0 ? both : V{}, left_sum, left_slope), add(j, split >= j * 1.0 ? V{} : both, right_sum, right_slope);
+        add(j, split >= j * 1.0 ? both : V{}, left_sum, left_slope),
+            add(j, split >= j * 1.0 ? V{} : both, right_sum, right_slope);
       }
       const V value = 1 / rho + left_sum + right_sum, size = 1 / rho + vabs(left_sum) + vabs(right_sum);
       const V to_left = (left - origin) - offset, to_right = (right - origin) - offset;
@@ -160,9 +166,12 @@ class DivideAndConquer {
       const V halved = low * high > 0 ? (low < 0 ? -mean : mean) : (low + high) / 16;
       const auto usable = (model > low) & (model < high);
       // The model has the function's value and slope, and no pole is nearer than the origin: a step leaves its square.
-      const auto settled = usable & (vabs(model - offset) < (iteration ? std::sqrt(kNegligible) / 4 : 0) * vabs(offset));
-      const auto close = settled | (vabs(value) <= 4 * kNegligible * size) | (high - low <= 2 * kEpsilon * vabs(offset));
-      const V next = close ? (usable ? model : offset) : iteration > 12 && iteration % 2 ? halved : usable ? model : halved;
+      const auto settled =
+          usable & (vabs(model - offset) < (iteration ? std::sqrt(kNegligible) / 4 : 0) * vabs(offset));
+      const auto close =
+          settled | (vabs(value) <= 4 * kNegligible * size) | (high - low <= 2 * kEpsilon * vabs(offset));
+      const bool slow = iteration > 12 && iteration % 2;
+      const V next = close ? (usable ? model : offset) : slow ? halved : (usable ? model : halved);
       offset = done ? offset : next;
       done |= close;
       bool finished = true;
@@ -214,8 +223,17 @@ class DivideAndConquer {
                [d = d_](int i, int j) { return d[i] < d[j]; });
     if (!vectors_) return;
     const auto combine = [&](int begin, int end, int column, int last_column) {
-      Product<T>{(*vectors_)[low] + column, turn_[begin], (*gathered_)[begin] + column, turn_.stride, 1, turn_.stride,
-                 kept, last_column - column, end - begin, kFull}.run(vectors_->threads);
+      Product<T>{(*vectors_)[low] + column,
+                 turn_[begin],
+                 (*gathered_)[begin] + column,
+                 turn_.stride,
+                 1,
+                 turn_.stride,
+                 kept,
+                 last_column - column,
+                 end - begin,
+                 kFull}
+          .run(vectors_->threads);
     };
     if (size <= kLanes<T>) return combine(0, kept, low / kLanes<T> * kLanes<T>, high);
     combine(0, ends[1], low, middle);
@@ -232,7 +250,8 @@ class DivideAndConquer {
     V square{}, top{}, bottom{};
     for (int j = 0; j < count; ++j) {
       const V entry = weights_[j] / ((poles_[j] - origin) - offset);
-      square = madd(entry, entry, square), top = madd(old_first_[j], entry, top), bottom = madd(old_last_[j], entry, bottom);
+      square = madd(entry, entry, square), top = madd(old_first_[j], entry, top),
+      bottom = madd(old_last_[j], entry, bottom);
       store(entries_ + j * kRoots, entry);
     }
     const V scale = 1 / vsqrt(square);
@@ -241,7 +260,8 @@ class DivideAndConquer {
       d_[i] = origin[m] + offset[m], first_[i] = top[m] * scale[m], last_[i] = bottom[m] * scale[m];
     }
     for (int j = 0; vectors_ && j < count; ++j)
-      store(turn_[places_[j]] + first, __builtin_convertvector(load<V>(entries_ + j * kRoots) * scale, Vector<T, kRoots>));
+      store(turn_[places_[j]] + first,
+            __builtin_convertvector(load<V>(entries_ + j * kRoots) * scale, Vector<T, kRoots>));
   }
 
   const int size_;
@@ -251,7 +271,8 @@ class DivideAndConquer {
   double *const first_ = numbers_, *const last_ = first_ + size_, *const z_ = last_ + size_;
   double *const poles_ = z_ + size_, *const weights_ = poles_ + size_;
   double *const origins_ = weights_ + size_, *const offsets_ = origins_ + size_;
-  double *const old_first_ = offsets_ + size_, *const old_last_ = old_first_ + size_, *const entries_ = old_last_ + size_;
+  double *const old_first_ = offsets_ + size_, *const old_last_ = old_first_ + size_,
+                *const entries_ = old_last_ + size_;
   int *const order_ = indices_, *const merged_ = order_ + size_, *const kept_ = merged_ + size_;
   int *const aside_ = kept_ + size_, *const halves_ = aside_ + size_, *const places_ = halves_ + size_;
   double* d_ = nullptr;

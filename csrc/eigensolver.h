@@ -83,7 +83,8 @@ class QrSolver final : public Eigensolver<T> {
       }
       int begin = n_;
       end = 0;
-      for (int m = 0; m < Lanes; ++m) begin = std::min(begin, int(lane(low, m))), end = std::max(end, int(lane(high, m)));
+      for (int m = 0; m < Lanes; ++m)
+        begin = std::min(begin, int(lane(low, m))), end = std::max(end, int(lane(high, m)));
       if (end == 0) break;
       if (sweeps == 30 * n_) {  // LAPACK's limit. A matrix that has not converged is NaN, never a wrong number.
         form_.poison = high > 0 ? all(NAN) : form_.poison;
@@ -144,7 +145,8 @@ class QrSolver final : public Eigensolver<T> {
     }
     const int chunks = form_.chunks, panels = (chunks + kPanel - 1) / kPanel;
     for (int p = 0; p < panels; ++p)
-      for_panels<kPanel>(chunks * p / panels, chunks * (p + 1) / panels, [&](auto width, int c) { rotate_panel<width>(c * kColumns); });
+      for_panels<kPanel>(chunks * p / panels, chunks * (p + 1) / panels,
+                         [&](auto width, int c) { rotate_panel<width>(c * kColumns); });
     pending_ = 0;
   }
 
@@ -191,8 +193,10 @@ class QrSolver final : public Eigensolver<T> {
       std::conditional_t<Lanes == 1, int, decltype(d[0] < d[0])> count{};  // a vector's true is −1
       for (int j = 0; j < i; ++j) count += d[j] <= d[i];
       for (int j = i + 1; j < n_; ++j) count += d[j] < d[i];
-      if constexpr (Lanes == 1) rank_[i] = form_.poison == 0 ? count : i;
-      else rank_[i] = form_.poison == 0 ? __builtin_convertvector(-count, Entry) : all(i);
+      if constexpr (Lanes == 1)
+        rank_[i] = form_.poison == 0 ? count : i;
+      else
+        rank_[i] = form_.poison == 0 ? __builtin_convertvector(-count, Entry) : all(i);
     }
   }
 
@@ -204,8 +208,10 @@ class QrSolver final : public Eigensolver<T> {
       for (int j = 0; j < n_; j += kLanes<T>) {
         const Entry* from = row(i) + j;
         const auto put = [&](int m, Chunk v) { store(to[m] + j, v); };
-        if constexpr (Lanes > 1) transpose_square<T>([=](int k) { return from[k] + poison; }, put);
-        else put(0, load<Chunk>(from) + poison);
+        if constexpr (Lanes > 1)
+          transpose_square<T>([=](int k) { return from[k] + poison; }, put);
+        else
+          put(0, load<Chunk>(from) + poison);
       }
     }
   }
@@ -214,7 +220,8 @@ class QrSolver final : public Eigensolver<T> {
   const bool with_vectors_;
   Tridiagonal<T, Lanes> form_;
   Buffer<Entry> memory_;
-  Entry *const rank_ = memory_, *const rotations_ = rank_ + form_.stride, *const z_ = rotations_ + 2 * kSweeps * form_.stride;
+  Entry *const rank_ = memory_, *const rotations_ = rank_ + form_.stride,
+               *const z_ = rotations_ + 2 * kSweeps * form_.stride;
   std::pair<int, int> spans_[kSweeps];  // of the sweeps that the eigenvectors have yet to follow
   int pending_ = 0;
 };

@@ -57,7 +57,8 @@ class Matrix {
       for (int j = 0; j < size; j += kWidth) {
         const T* from = source[j] + i;
         T* to = (*this)[i] + j;
-        transpose_square<T>([=](int k) { return load<V>(from + k * pitch); }, [=](int k, V v) { store(to + k * pitch, v); });
+        transpose_square<T>([=](int k) { return load<V>(from + k * pitch); },
+                            [=](int k, V v) { store(to + k * pitch, v); });
       }
   }
 
@@ -67,7 +68,8 @@ class Matrix {
     for (int i = 0, size = padded; i < size; i += kWidth) {
       for (int j = 0; j < i; j += kWidth) {
         T *lower = (*this)[i] + j, *upper = (*this)[j] + i;
-        transpose_square<T>([=](int k) { return load<V>(lower + k * pitch); }, [=](int k, V v) { store(upper + k * pitch, v); });
+        transpose_square<T>([=](int k) { return load<V>(lower + k * pitch); },
+                            [=](int k, V v) { store(upper + k * pitch, v); });
       }
       T* corner = (*this)[i] + i;
       const auto line = [=](int k) { return load<V>(corner + k * pitch); };
@@ -95,7 +97,8 @@ class Matrix {
     for (int j = 0; j < n; j += kWidth) {
       V even{}, odd{};
       int i = 0;
-      for (; i + 1 < n; i += 2) even = step(even, load<V>((*this)[i] + j)), odd = step(odd, load<V>((*this)[i + 1] + j));
+      for (; i + 1 < n; i += 2)
+        even = step(even, load<V>((*this)[i] + j)), odd = step(odd, load<V>((*this)[i + 1] + j));
       if (i < n) even = step(even, load<V>((*this)[i] + j));
       total = merge(total, lane_numbers<T>() < T(n - j) ? merge(even, odd) : V{});
     }
@@ -103,7 +106,9 @@ class Matrix {
   }
 
   // The largest magnitude. It may pass over a NaN.
-  T peak() const { return largest_lane<T>(fold([](V top, V v) { return vmax(top, vmax(v, -v)); }, vmax<V>)); }
+  T peak() const {
+    return largest_lane<T>(fold([](V top, V v) { return vmax(top, vmax(v, -v)); }, vmax<V>));
+  }
 
   T sum_of_squares() const {
     return lane_sum<T>(fold([](V sum, V v) { return madd(v, v, sum); }, [](V a, V b) { return a + b; }));
@@ -127,7 +132,9 @@ class Matrix {
 
   // a·b and aᵀ·b where the result is known to be symmetric. It is exactly so.
   void multiply_symmetric(const Matrix& a, const Matrix& b) { multiply(a, b, kLowerResult), mirror(); }
-  void multiply_transposed_symmetric(const Matrix& a, const Matrix& b) { multiply_transposed(a, b, kLowerResult), mirror(); }
+  void multiply_transposed_symmetric(const Matrix& a, const Matrix& b) {
+    multiply_transposed(a, b, kLowerResult), mirror();
+  }
 
  private:
   template <class From, class To>

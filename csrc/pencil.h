@@ -34,8 +34,11 @@ inline bool factorise(const Matrix<double>& base, Matrix<double>& upper, Matrix<
   for (int first = 0; first < n; first += kBlock) {
     const int rows = std::min(kBlock, n - first);
     if (first) {
-      Product<double>{upper[first] + first, upper[0] + first, upper[0] + first, stride, 1, stride, rows, n - first, first, kFull}.run();
-      Product<double>{whiten[first], upper[0] + first, whiten[0], stride, 1, stride, rows, first, first, kLowerRight}.run();
+      Product<double>{
+          upper[first] + first, upper[0] + first, upper[0] + first, stride, 1, stride, rows, n - first, first, kFull}
+          .run();
+      Product<double>{whiten[first], upper[0] + first, whiten[0], stride, 1, stride, rows, first, first, kLowerRight}
+          .run();
     }
     for (int i = first; i < first + rows; ++i) {
       double weights[kBlock], pivot = base[i][i] - (first ? upper[i][i] : 0);

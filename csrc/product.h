@@ -32,7 +32,8 @@ template <class T, int Run = 1>
     for (int i = 0; i < kLanes<T>; ++i) {
       if constexpr (Run < group) {
         const int from = i / group * group + i % group / 2;
-        next[i] = i % 2 ? zip<T, 1>(v[from], v[from + group / 2], lanes) : zip<T, 0>(v[from], v[from + group / 2], lanes);
+        next[i] =
+            i % 2 ? zip<T, 1>(v[from], v[from + group / 2], lanes) : zip<T, 0>(v[from], v[from + group / 2], lanes);
       } else {
         next[i] = i & Run ? weave<T, Run, 1>(v[i & ~Run], v[i], lanes) : weave<T, Run, 0>(v[i], v[i | Run], lanes);
       }

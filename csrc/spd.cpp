@@ -1,5 +1,6 @@
 // Binds the SPD primitives, once for each dtype, with addresses in place of pointers.
 #include "bind.h"
+#include "geodesic_ball.h"
 #include "pencil.h"
 
 namespace py = pybind11;

@@ -10,7 +10,8 @@ namespace geoattack {
 template <class T, class Body>
 void for_shares(Index batch, int n, int threads, int products, const Body& body) {
   const Index cycles = products * (50 + Index(n) * n * (8 + n) / (2 * kLanes<T>));
-  parallel_for(batch, cycles, threads, [&](Index begin, Index end) { body(begin, end, threads_within(batch, threads)); });
+  parallel_for(batch, cycles, threads,
+               [&](Index begin, Index end) { body(begin, end, threads_within(batch, threads)); });
 }
 
 // `vectors` may be null.
@@ -18,11 +19,12 @@ template <class T>
 void eigh(Index batch, int n, int threads, const T* x, T* values, T* vectors, double max_skew) {
   const Index area = Index(n) * n;
   decompose<T>(batch, n, threads, vectors, [=](const Share<T>& share) {
-    share.run(T(max_skew), [=](Index i, int, Matrix<T>& matrix) { matrix.read(x + i * area); },
-              [=](Index i, int, const T* spectrum, const Matrix<T>& rows) {
-                std::copy_n(spectrum, n, values + i * n);
-                if (vectors) rows.write(vectors + i * area);
-              });
+    share.run(
+        T(max_skew), [=](Index i, int, Matrix<T>& matrix) { matrix.read(x + i * area); },
+        [=](Index i, int, const T* spectrum, const Matrix<T>& rows) {
+          std::copy_n(spectrum, n, values + i * n);
+          if (vectors) rows.write(vectors + i * area);
+        });
   });
 }
 
@@ -59,12 +61,15 @@ void compose(Index batch, int n, int threads, const T* vectors, const double* ma
 template <class T>
 class Congruence {
  public:
-  Congruence(const T* w, int order, int n) : order_(order), weight_(n, 1, order), half_(n, 1, order) { weight_.read(w, order, n); }
+  Congruence(const T* w, int order, int n) : order_(order), weight_(n, 1, order), half_(n, 1, order) {
+    weight_.read(w, order, n);
+  }
 
   void operator()(const T* x, Matrix<T>& result) {
     const Index stride = result.stride;
     Product<T>{half_[0], x, weight_[0], stride, order_, 1, order_, result.n, order_, kFull}.run(result.threads);
-    Product<T>{result[0], weight_[0], half_[0], stride, 1, stride, result.n, result.n, order_, kFull}.run(result.threads);
+    Product<T>{result[0], weight_[0], half_[0], stride, 1, stride, result.n, result.n, order_, kFull}.run(
+        result.threads);
   }
 
  private:
@@ -106,8 +111,9 @@ struct Elementary {
 
 // x has matrices of `order`, which is n unless there is a w. The last four results may be null together.
 template <class T>
-void matrix_function(Index batch, int n, int threads, const T* x, int order, const T* w, int kind, double p, double floor,
-                     double rounding, double max_skew, T* out, T* vectors, double* values, double* mapped, double* slopes) {
+void matrix_function(Index batch, int n, int threads, const T* x, int order, const T* w, int kind, double p,
+                     double floor, double rounding, double max_skew, T* out, T* vectors, double* values, double* mapped,
+                     double* slopes) {
   const Index area = Index(n) * n;
   const Elementary function{kind, p, floor, rounding};
   decompose<T>(batch, n, threads, true, [=](const Share<T>& share) {
@@ -124,7 +130,8 @@ void matrix_function(Index batch, int n, int threads, const T* x, int order, con
       composer(rows, images, out + i * area);
       if (!vectors) return;
       rows.write(vectors + i * area);
-      for (int k = 0; k < n; ++k) values[i * n + k] = spectrum[k], slopes[i * n + k] = function.slope(spectrum[k], images[k]);
+      for (int k = 0; k < n; ++k)
+        values[i * n + k] = spectrum[k], slopes[i * n + k] = function.slope(spectrum[k], images[k]);
     });
   });
 }
@@ -169,7 +176,8 @@ class DividedDifferences {
   using V = Vector<double>;
 
  public:
-  DividedDifferences(int n, double close) : n_(n), size_(round_up(n, kLanes<double>)), close_(close), data_(3 * size_) {}
+  DividedDifferences(int n, double close)
+      : n_(n), size_(round_up(n, kLanes<double>)), close_(close), data_(3 * size_) {}
 
   void read(const double* values, const double* mapped, const double* slopes) {
     for (int k = 0; k < n_; ++k) data_[k] = values[k], data_[size_ + k] = mapped[k], data_[2 * size_ + k] = slopes[k];
@@ -215,11 +223,13 @@ void compose_backward(Index batch, int n, int threads, const T* vectors, const d
       basis.rows.read(vectors + i * area);
       basis.enter(gradient + i * area);
       differences.read(values + i * n, mapped + i * n, slopes + i * n);
-      differences.for_each([inner = basis.inner[0], stride = Index(basis.inner.stride)](int r, int c, auto k, auto, auto) {
-        store(inner + r * stride + c, load<Part>(inner + r * stride + c) * __builtin_convertvector(k, Part));
-      });
+      differences.for_each(
+          [inner = basis.inner[0], stride = Index(basis.inner.stride)](int r, int c, auto k, auto, auto) {
+            store(inner + r * stride + c, load<Part>(inner + r * stride + c) * __builtin_convertvector(k, Part));
+          });
       if (w) {
-        Product<T>{rows[0], basis.rows[0], weight[0], rows.stride, basis.rows.stride, 1, n, order, n, kFull}.run(within);
+        Product<T>{rows[0], basis.rows[0], weight[0], rows.stride, basis.rows.stride, 1, n, order, n, kFull}.run(
+            within);
         expand(basis.inner, rows, half, result, out + i * order * order);
       } else {
         basis.leave(basis.inner, out + i * area);
@@ -289,116 +299,6 @@ void sandwich_backward(Index batch, int n, int threads, const T* f, const T* x, 
       scratch.multiply(half, symmetric);
       scratch.write(d_f + i * area);
     }
-  });
-}
-
-// Turns a decomposed matrix into the root of its projection on the geodesic ball round the identity.
-template <class T>
-class BallProjector {
-  using Pack = rows::Pack<T>;
-
- public:
-  explicit BallProjector(int n) : size_(round_up(n, Pack::kSize)), scales_(size_) {}
-
-  void operator()(const T* values, T radius, Matrix<T>& vectors) {
-    const int n = vectors.n;
-    T* scales = scales_;
-    const T floor = values[n - 1] * std::numeric_limits<T>::epsilon();
-    for (int i = 0; i < n; ++i) scales[i] = std::max(values[i], floor);
-    std::fill(scales + n, scales + size_, T(1));
-    Pack squares = T(0);
-    for (int i = 0; i < n; i += Pack::kSize) {
-      const Pack logs = rows::log(Pack::read(scales + i));
-      squares = squares + logs * logs;
-      logs.write(scales + i);
-    }
-    const T distance = std::sqrt(lane_sum<T>(squares.low + squares.high));
-    const T power = distance > radius ? radius / distance / 2 : T(0.5);
-    for (int i = 0; i < n; i += Pack::kSize) rows::exp(Pack::read(scales + i) * power).write(scales + i);
-    vectors.scale_rows(vectors, scales);
-  }
-
- private:
-  const int size_;
-  Buffer<T> scales_;
-};
-
-template <class T>
-void project(Index batch, int n, int threads, const T* s, const T* radius, T* out) {
-  const Index area = Index(n) * n;
-  decompose<T>(batch, n, threads, true, [=](const Share<T>& share) {
-    BallProjector<T> projector(n);
-    share.run(-1, [=](Index i, int, Matrix<T>& matrix) { matrix.read(s + i * area); },
-              [&](Index i, int, const T* values, Matrix<T>& root) {
-                projector(values, radius[i], root);
-                root.write(out + i * area);
-              });
-  });
-}
-
-// Scales w to Frobenius norm `length`, or to zero if it is zero or not finite.
-template <class T>
-void rescale(Matrix<T>& w, T length) {
-  // A subnormal peak has no reciprocal.
-  const T inverse = 1 / std::max(w.peak(), std::numeric_limits<T>::min());
-  w.map([=](auto v) { return v * inverse; }, w);  // so that its squares cannot overflow
-  const T factor = length / std::sqrt(w.sum_of_squares());
-  w.map([=](auto v) { return std::isfinite(factor) ? v * factor : decltype(v){}; }, w);
-}
-
-// result = exp(length·w/‖w‖), overwriting w. The norm is known, so the series stops exactly where rounding starts.
-template <class T>
-void exponential(Matrix<T>& w, T length, Matrix<T>& result, Matrix<T>& square, Matrix<T>& scratch) {
-  int squarings = 0, degree = 2;
-  for (; std::abs(length) > 0.5 && std::isfinite(length); length /= 2) ++squarings;
-  rescale(w, length);
-  double factorial = 2, norm = std::min(0.5, std::abs(double(length)));
-  for (double power = norm * norm * norm; power > factorial * (degree + 1) * std::numeric_limits<T>::epsilon();) {
-    factorial *= (degree + 1) * (degree + 2), power *= norm * norm, degree += 2;
-  }
-  square.multiply_symmetric(w, w);
-  scratch.map([top = T(1 / factorial)](auto v) { return v * top; }, square);
-  for (;; degree -= 2) {  // Horner's rule in w², two terms at a time
-    factorial /= degree;
-    result.map([odd = T(1 / factorial)](auto higher, auto v) { return higher + v * odd; }, scratch, w);
-    factorial /= degree - 1;
-    result.add_to_diagonal(T(1 / factorial));
-    if (degree == 2) break;
-    scratch.multiply_symmetric(square, result);
-  }
-  for (; squarings > 0; --squarings) {
-    scratch.multiply_symmetric(result, result);
-    result.map([](auto v) { return v; }, scratch);
-  }
-}
-
-template <class T>
-void rpgd_step(Index batch, int n, int threads, const T* roots, const T* factors, const T* gradient, const T* size,
-               const T* radius, T* new_roots, T* points) {
-  const Index area = Index(n) * n;
-  decompose<T>(batch, n, threads, true, [=](const Share<T>& share) {
-    BallProjector<T> projector(n);
-    BasisChange<T> frame(n, share.threads);
-    Matrix<T> a(n, share.threads), b(n, share.threads), c(n, share.threads);
-    const auto step = [&](Index i, int, Matrix<T>& moved) {
-      a.read(roots + i * area);
-      b.read(factors + i * area);
-      frame.rows.multiply(a, b);
-      frame.enter(gradient + i * area);
-      frame.inner.mirror();
-      exponential(frame.inner, size[i], b, c, frame.rows);
-      c.multiply(b, a);
-      moved.multiply_transposed(a, c, kLowerResult);
-    };
-    const auto pull_back = [&](Index i, int, const T* values, Matrix<T>& root) {
-      projector(values, radius[i], root);
-      root.write(new_roots + i * area);
-      a.read(factors + i * area);
-      b.multiply(root, a);
-      a.multiply_transposed_symmetric(b, b);
-      a.write(points + i * area);
-    };
-    share.run(-1, step, pull_back);
   });
 }
 

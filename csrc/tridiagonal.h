@@ -37,7 +37,8 @@ class Tridiagonal {
   // Matrices are scaled to this exponent: squares cannot overflow, and underflow only far below rounding.
   static constexpr int kExponent = 30;
   Buffer<Entry> memory_;
-  Entry *const tau_ = memory_, *const w_ = tau_ + stride, *const next_w_ = w_ + stride, *const a_ = next_w_ + 3 * stride;
+  Entry *const tau_ = memory_, *const w_ = tau_ + stride, *const next_w_ = w_ + stride,
+               *const a_ = next_w_ + 3 * stride;
 
  public:
   Entry *const d = next_w_ + stride, *const e = d + stride;  // the diagonal, and the entries beside it
@@ -47,7 +48,8 @@ class Tridiagonal {
   explicit Tridiagonal(int n)
       : n(n),
         chunks((n + kColumns - 1) / kColumns),
-        stride(Lanes > 1 ? n | 1 : (chunks + 1) / 4 * 4 * kColumns + 2 * kColumns),  // a column lands in many cache sets
+        stride(Lanes > 1 ? n | 1
+                         : (chunks + 1) / 4 * 4 * kColumns + 2 * kColumns),  // a column lands in many cache sets
         memory_(Index(n + 5) * stride + kLanes<T>) {}
 
   // Lanes beyond `count` repeat the last matrix. A negative max_skew reads the lower triangle; see eigh in
@@ -79,8 +81,10 @@ class Tridiagonal {
       for (int j = 0, end = lower ? i + 1 : n; j < end; j += kLanes<T>) {
         Entry* const to = row(i) + j;
         const auto line = [&](int m) { return load<Chunk>(from[m] + i * pitch + j); };
-        if constexpr (Lanes > 1) transpose_square<T>(line, [=](int k, Chunk v) { to[k] = v; });
-        else store(to, line(0));
+        if constexpr (Lanes > 1)
+          transpose_square<T>(line, [=](int k, Chunk v) { to[k] = v; });
+        else
+          store(to, line(0));
       }
   }
 
@@ -143,7 +147,8 @@ class Tridiagonal {
         continue;
       }
       const Entry tau = find_reflection(k);
-      for_panels<4>(first / kColumns, chunks, [&](auto width, int c) { update_panel<width>(v, w, next_v, next_w, first, c * kColumns); });
+      for_panels<4>(first / kColumns, chunks,
+                    [&](auto width, int c) { update_panel<width>(v, w, next_v, next_w, first, c * kColumns); });
       v = next_v, std::swap(w, next_w);
       const Entry correction = dot(w, v, first) * tau / 2;
       for (int j = first / kColumns * kColumns; j < n; j += kColumns)  // w is kept with its sign changed

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from geoattack.geometry.pencil import Pencil
-from geoattack.geometry.spectral import apply_spectral, as_batch, decompose, eigenvalues, sandwich
+from geoattack.geometry.spectral import apply_spectral, as_batch, as_matrices, decompose, eigenvalues, sandwich
 from geoattack.kernels.precision import cast
 from geoattack.kernels.spectra import ROUNDING, Elementary
 
@@ -31,16 +31,12 @@ def eigh(x: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor]:
 
     Eigenvectors have no gradient within a repeated eigenvalue's space. The matrix functions below are exact there.
     """
-    values, vectors = decompose(_triangle(x, UPLO))
-    if x.ndim != 3:
-        values, vectors = _unflatten(values, x.shape[:-1]), _unflatten(vectors, x.shape)
-    return torch.return_types.linalg_eigh((values, vectors))  # type: ignore[attr-defined]
+    return torch.return_types.linalg_eigh(decompose(_triangle(x, UPLO)))  # type: ignore[attr-defined]
 
 
 def eigvalsh(x: Tensor, UPLO: str = "L") -> Tensor:
     """As `torch.linalg.eigvalsh`."""
-    values = eigenvalues(_triangle(x, UPLO))
-    return values if x.ndim == 3 else _unflatten(values, x.shape[:-1])
+    return eigenvalues(_triangle(x, UPLO))
 
 
 def logm(x: Tensor) -> Tensor:
@@ -139,14 +135,16 @@ def tolerance(dtype: torch.dtype) -> float:
 
 
 def _triangle(x: Tensor, uplo: str) -> Tensor:
-    if uplo not in ("L", "U", "l", "u"):
+    if uplo in ("L", "l"):
+        return as_matrices(x)
+    if uplo not in ("U", "u"):
         raise ValueError(f"UPLO must be 'L' or 'U', not {uplo!r}")
-    return as_batch(x) if uplo in "Ll" else as_batch(x).mT
+    return as_matrices(x).mT
 
 
 def _unflatten(x: Tensor, shape: torch.Size) -> Tensor:
     """Even a view that changes nothing costs as much as decomposing a small matrix."""
-    return x if x.ndim == len(shape) else x.view(tuple(shape))
+    return x if x.ndim == len(shape) else x.view(*shape) if shape else x.view(())
 
 
 def _function(x: Tensor, function: Elementary) -> Tensor:

@@ -7,26 +7,36 @@ import torch
 from torch import Tensor
 
 from geoattack.kernels.dispatch import backend, select
-from geoattack.kernels.precision import without_autocast, working_dtype
+from geoattack.kernels.precision import cast, without_autocast, working_dtype
 from geoattack.kernels.spectra import Elementary as Elementary
 from geoattack.kernels.spectra import Function as Function
 from geoattack.kernels.spectra import Spectral as Spectral
 
 
-def as_batch(x: Tensor) -> Tensor:
-    """(..., n, n) as the (batch, n, n), float32 or better, that the kernels take."""
+def as_matrices(x: Tensor) -> Tensor:
+    """(..., n, n) in float32 or better."""
     shape = x.shape
     if len(shape) < 2 or shape[-1] != shape[-2] or not shape[-1]:
         raise ValueError(f"expected square matrices (..., n, n), not shape {tuple(shape)}")
-    if x.dtype not in (torch.float32, torch.float64):
-        if not x.is_floating_point():
-            raise ValueError(f"expected real floating-point matrices, not {x.dtype}")
-        x = x.to(working_dtype(x.dtype))
-    return x if len(shape) == 3 else x.reshape(-1, shape[-1], shape[-1])
+    if x.dtype in (torch.float32, torch.float64):
+        return x
+    if not x.is_floating_point():
+        raise ValueError(f"expected real floating-point matrices, not {x.dtype}")
+    return x.to(working_dtype(x.dtype))
+
+
+def as_batch(x: Tensor) -> Tensor:
+    """`as_matrices`, flattened to the (batch, n, n) that the kernels take."""
+    x = as_matrices(x)
+    return x if x.ndim == 3 else _flatten(x, 2)
+
+
+def _flatten(x: Tensor, kept: int) -> Tensor:
+    return x.reshape(-1, *x.shape[-kept:])
 
 
 def decompose(x: Tensor, max_skew: float | None = None) -> tuple[Tensor, Tensor]:
-    """Differentiable eigenvalues and eigenvectors of a batch; see the kernels' `eigh` for `max_skew`."""
+    """Differentiable eigenvalues and eigenvectors of (..., n, n); see the kernels' `eigh` for `max_skew`."""
     if x.requires_grad and torch.is_grad_enabled():
         return _Eigh.apply(x, max_skew)
     return select("spd", x, x.shape[-1]).eigh(x, max_skew)
@@ -118,10 +128,18 @@ class _Eigh(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_values: Tensor | None, d_vectors: Tensor | None) -> tuple[Tensor | None, None]:
         values, vectors = ctx.saved_tensors
-        kernels = for_backward(ctx.kernels, values)
-        if d_vectors is None:
-            return None if d_values is None else kernels.compose(vectors, d_values.double()), None
-        return kernels.eigh_backward(vectors, values, d_vectors, d_values), None
+        kernels, shape = for_backward(ctx.kernels, values), vectors.shape
+        if len(shape) != 3:
+            vectors, values = _flatten(vectors, 2), _flatten(values, 1)
+            d_vectors = None if d_vectors is None else _flatten(d_vectors, 2)
+            d_values = None if d_values is None else _flatten(d_values, 1)
+        if d_vectors is not None:
+            d_x = kernels.eigh_backward(vectors, values, d_vectors, d_values)
+        elif d_values is not None:
+            d_x = kernels.compose(vectors, cast(d_values, torch.float64))
+        else:
+            return None, None
+        return d_x if len(shape) == 3 else d_x.view(shape), None
 
 
 class _Apply(torch.autograd.Function):

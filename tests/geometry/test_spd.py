@@ -66,6 +66,18 @@ def test_eigh_reads_one_triangle_and_keeps_leading_axes(device):
         result = ga.spd.eigh(x, uplo)
         torch.testing.assert_close(result.eigenvalues, torch.linalg.eigvalsh(x, uplo))
         assert result.eigenvectors.shape == x.shape
+        rebuilt = result.eigenvectors * result.eigenvalues[..., None, :] @ result.eigenvectors.mT
+        torch.testing.assert_close(
+            rebuilt.tril() if uplo == "L" else rebuilt.triu(), x.tril() if uplo == "L" else x.triu()
+        )
+        torch.testing.assert_close(ga.spd.eigvalsh(x[1, 2], uplo), result.eigenvalues[1, 2])
+    leaf = x.requires_grad_()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(leaf).exp().sum(), leaf) for f in (ga.spd.eigvalsh, torch.linalg.eigvalsh)),
+        rtol=1e-3,
+        atol=1e-3,
+    )
+    assert ga.spd.eigh(x[:0]).eigenvalues.shape == (0, 3, 5)
     assert ga.spd.logm(x[:0]).shape == (0, 3, 5, 5)
 
 

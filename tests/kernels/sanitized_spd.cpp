@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <random>
 
+#include "geodesic_ball.h"
 #include "pencil.h"
 
 using namespace geoattack;
@@ -26,7 +27,8 @@ bool sound(int batch, int n) {
   bool ok = true;
   for (int k = 0; k < batch * area; ++k)
     for (T result : {rebuilt[k], point[k]})
-      ok &= k / area == spoilt ? std::isnan(result) : std::abs(result - x[k]) < 200 * n * std::numeric_limits<T>::epsilon();
+      ok &= k / area == spoilt ? std::isnan(result)
+                               : std::abs(result - x[k]) < 200 * n * std::numeric_limits<T>::epsilon();
 
   std::vector<T> weight(n * (n + 1), 1);
   for (int k : {(n + 1) / 2, n + 1}) {
@@ -39,11 +41,12 @@ bool sound(int batch, int n) {
                         weight.data(), point.data(), 1e-5);
   }
   project<T>(batch, n, 2, x.data(), lengths.data(), root.data());
-  rpgd_step<T>(batch, n, 2, root.data(), vectors.data(), x.data(), lengths.data(), lengths.data(), rebuilt.data(), point.data());
+  rpgd_step<T>(batch, n, 2, root.data(), vectors.data(), x.data(), lengths.data(), lengths.data(), rebuilt.data(),
+               point.data());
   for (int k = 0; k < batch * area; ++k) ok &= std::isfinite(point[k]) == (k / area != spoilt);
 
-  matrix_function<T>(batch, n, 2, x.data(), n, nullptr, Elementary::kLog, 0, -INFINITY, 1e-4, 1e-4, root.data(), nullptr,
-                     nullptr, nullptr, nullptr);
+  matrix_function<T>(batch, n, 2, x.data(), n, nullptr, Elementary::kLog, 0, -INFINITY, 1e-4, 1e-4, root.data(),
+                     nullptr, nullptr, nullptr, nullptr);
   eigh_backward<T>(batch, n, 2, vectors.data(), values.data(), x.data(), values.data(), rebuilt.data());
   sandwich<T>(batch, n, 2, x.data(), root.data(), point.data());
   sandwich_backward<T>(batch, n, 2, x.data(), point.data(), rebuilt.data(), root.data(), vectors.data());

@@ -3,9 +3,12 @@
 For a small matrix these lines are most of the time, and torch parses plain integers faster than a shape.
 """
 
+import math
+from functools import lru_cache
 from typing import Any
 
-from torch import Tensor, float64
+import torch
+from torch import Size, Tensor, float64, get_num_threads
 
 from geoattack.kernels.native_ops.buffers import kernels, readable, run
 from geoattack.kernels.spectra import ROUNDING, Elementary, Function
@@ -16,17 +19,29 @@ _KINDS = {"log": 0, "exp": 1, "power": 2}
 
 
 def eigh(x: Tensor, max_skew: float | None = None) -> tuple[Tensor, Tensor]:
-    compiled, batch, n = _kernels_for(x)
-    x, values, vectors = x.contiguous(), x.new_empty(batch, n), _by_columns(x, batch, n)
-    run(compiled.eigh, batch, n, x, values, vectors, -1.0 if max_skew is None else max_skew)
+    shape = x.shape
+    kernel, batch, n, rows, by_columns = _plan(shape, x.dtype, x.is_cpu)
+    x, values, vectors = x.contiguous(), x.new_empty(*rows), x.new_empty_strided(shape, by_columns)
+    if batch:
+        skew = -1.0 if max_skew is None else max_skew
+        kernel(batch, n, get_num_threads(), x.data_ptr(), values.data_ptr(), vectors.data_ptr(), skew)
     return values, vectors
 
 
 def eigvalsh(x: Tensor, max_skew: float | None = None) -> Tensor:
-    compiled, batch, n = _kernels_for(x)
-    values = x.new_empty(batch, n)
-    run(compiled.eigh, batch, n, x.contiguous(), values, 0, -1.0 if max_skew is None else max_skew)
+    kernel, batch, n, rows, _ = _plan(x.shape, x.dtype, x.is_cpu)
+    values = x.new_empty(*rows)
+    run(kernel, batch, n, x.contiguous(), values, 0, -1.0 if max_skew is None else max_skew)
     return values
+
+
+@lru_cache
+def _plan(shape: Size, dtype: torch.dtype, on_cpu: bool) -> tuple[Any, int, int, tuple[int, ...], tuple[int, ...]]:
+    """The solver, the number and order of the matrices, the eigenvalues' shape and the eigenvectors' strides."""
+    *leading, n, columns = shape
+    _require_square(n, columns, on_cpu)
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(leading))]
+    return kernels("spd", dtype).eigh, math.prod(leading) if n else 0, n, (*leading, n), (*strides, 1, n)
 
 
 def eigh_backward(vectors: Tensor, values: Tensor, d_vectors: Tensor, d_values: Tensor | None = None) -> Tensor:
@@ -149,9 +164,13 @@ def rpgd_step(root: Tensor, factor: Tensor, gradient: Tensor, size: Tensor, radi
 def _kernels_for(matrices: Tensor) -> tuple[Any, int, int]:
     """The kernels of their dtype, their number and their order."""
     batch, n, columns = matrices.shape
-    if n != columns or not matrices.is_cpu:
-        raise ValueError(f"expected square matrices on the CPU, not {n} × {columns} on {matrices.device}")
+    _require_square(n, columns, matrices.is_cpu)
     return kernels("spd", matrices.dtype), batch, n
+
+
+def _require_square(rows: int, columns: int, on_cpu: bool) -> None:
+    if rows != columns or not on_cpu:
+        raise ValueError(f"expected square matrices on the CPU, not {rows} × {columns}{'' if on_cpu else ' elsewhere'}")
 
 
 def _by_columns(like: Tensor, batch: int, n: int) -> Tensor:

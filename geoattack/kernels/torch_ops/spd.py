@@ -17,20 +17,20 @@ CLOSE = 1e-5
 
 
 def eigh(x: Tensor, max_skew: float | None = None) -> tuple[Tensor, Tensor]:
-    """Ascending eigenvalues (batch, n) and eigenvectors as columns.
+    """Ascending eigenvalues (..., n) and eigenvectors as columns. Unlike the others, it takes any leading axes.
 
     Reads the lower triangle or, given `max_skew`, the symmetric part. All results of a matrix are NaN if an entry
     that is read is not finite, or if max|x − xᵀ| > max_skew·max|x|.
     """
     x, bad = _screen(x, max_skew)
     values, vectors = torch.linalg.eigh(x)
-    return values.masked_fill(bad[:, 0], torch.nan), vectors.masked_fill(bad, torch.nan)
+    return values.masked_fill(bad[..., 0], torch.nan), vectors.masked_fill(bad, torch.nan)
 
 
 def eigvalsh(x: Tensor, max_skew: float | None = None) -> Tensor:
     """The eigenvalues of `eigh` alone."""
     x, bad = _screen(x, max_skew)
-    return torch.linalg.eigvalsh(x).masked_fill_(bad[:, 0], torch.nan)
+    return torch.linalg.eigvalsh(x).masked_fill_(bad[..., 0], torch.nan)
 
 
 @without_autocast
@@ -198,10 +198,10 @@ def _symmetric(x: Tensor) -> Tensor:
 
 
 def _screen(x: Tensor, max_skew: float | None) -> tuple[Tensor, Tensor]:
-    """LAPACK refuses a whole batch for one NaN, so bad matrices are zeroed and marked in a (batch, 1, 1) mask."""
-    peak = (x.tril() if max_skew is None else x).abs().amax((1, 2), keepdim=True)
+    """LAPACK refuses a whole batch for one NaN, so bad matrices are zeroed and marked in a (..., 1, 1) mask."""
+    peak = (x.tril() if max_skew is None else x).abs().amax((-2, -1), keepdim=True)
     bad = ~peak.isfinite()
     if max_skew is not None:
-        bad |= (x - x.mT).amax((1, 2), keepdim=True) > max_skew * peak
+        bad |= (x - x.mT).amax((-2, -1), keepdim=True) > max_skew * peak
         x = _symmetric(x)
     return x.masked_fill(bad, 0), bad

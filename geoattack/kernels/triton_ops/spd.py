@@ -34,13 +34,13 @@ MAX_SQUARINGS = tl.constexpr(32)
 
 
 def eigh(x: Tensor, max_skew: float | None = None) -> tuple[Tensor, Tensor]:
-    values, vectors = x.new_empty(x.shape[:2]), x.new_empty(x.shape)
+    values, vectors = x.new_empty(x.shape[:-1]), x.new_empty(x.shape)
     _run(_eigh, x, values, vectors, max_skew)
     return values, vectors
 
 
 def eigvalsh(x: Tensor, max_skew: float | None = None) -> Tensor:
-    values = x.new_empty(x.shape[:2])
+    values = x.new_empty(x.shape[:-1])
     _run(_eigh, x, values, None, max_skew)
     return values
 
@@ -76,7 +76,7 @@ pencil = partial(reference.pencil, eigh=eigh, eigvalsh=eigvalsh)
 
 
 def _run(kernel: triton.KernelInterface, matrices: Tensor, *others: Tensor | float | None) -> None:
-    batch, n = matrices.shape[:2]
+    batch, n = matrices.shape[:-2].numel(), matrices.shape[-1]
     padded = max(4, triton.next_power_of_2(n))
     # As many matrices as one warp has registers for. Only Jacobi gains from keeping a large matrix in a single warp.
     per_warp = WARP_COLUMN_BITS.value // (padded * matrices.element_size() * 8)

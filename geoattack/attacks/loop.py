@@ -151,7 +151,7 @@ def search_until(
             parts.append((rows[leaving], best[indices(leaving)]))
             stay = indices(~leaving)
             rows, problem, best, schedule = rows[stay], problem[stay], best[stay], schedule[stay]
-            state = tuple(tensor[stay] for tensor in state)
+            state = tuple(tensor.index_select(0, stay) for tensor in state)
             direction = direction[stay] if isinstance(direction, PerSample) else direction
     order, result = torch.cat([rows for rows, _ in parts]).argsort(), Best(coupled=False)
     result.state = tuple(torch.cat(pieces)[order] for pieces in zip(*(part.state for _, part in parts), strict=True))

@@ -16,12 +16,15 @@ class PerSample:
     """An object whose tensors, alone or in plain tuples, all have a row for each sample. It indexes like a batch."""
 
     def __getitem__(self, rows: Tensor) -> Self:
+        """`rows` holds indices. index_select copies whole rows, several times faster than indexing does."""
         part = copy(self)
         for name, value in vars(self).items():
-            if isinstance(value, Tensor | PerSample):
+            if isinstance(value, Tensor):
+                setattr(part, name, value.index_select(0, rows))
+            elif isinstance(value, PerSample):
                 setattr(part, name, value[rows])
             elif type(value) is tuple and all(isinstance(item, Tensor) for item in value):
-                setattr(part, name, tuple(item[rows] for item in value))
+                setattr(part, name, tuple(item.index_select(0, rows) for item in value))
         return part
 
 

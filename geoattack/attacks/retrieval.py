@@ -115,8 +115,9 @@ class _Retrieval(Objective):
         """
         (space, captions), padding = self.gallery, self.own < 0
         own = torch.where(padding, self.own[:, :1], self.own)
-        table = space.rough_cdist(output, captions).scatter_(1, own, torch.inf)
-        rough, rivals = table.topk(min(self.k + self.spare, len(captions)), largest=False)
+        count, few = min(self.k + self.spare, len(captions)), self.k + self.spare >= len(captions)
+        table = captions.new_zeros(len(own), count) if few else space.rough_cdist(output, captions)
+        rough, rivals = table.scatter_(1, own, torch.inf).topk(count, largest=False)
         distances = space.dist(output[:, None], captions[torch.cat([own, rivals], 1)])
         distances = distances.masked_fill(torch.cat([padding, rough == torch.inf], 1), torch.inf)
         return distances[:, : own.shape[1]], distances[:, own.shape[1] :]

@@ -115,14 +115,15 @@ def _certified(task: Task, x: Tensor, margin: Margin, clean: Tensor) -> Tensor:
 
 
 def _under_noise(problem: Problem, known: Ledger, ledger: Ledger) -> Tensor:
-    """Which samples (batch, budgets) stay right under one random perturbation of each size."""
+    """Which samples (batch, budgets) stay right under a perturbation of each size, in one random direction."""
     right, victim = known.correct[:, None].repeat(1, len(known.budgets)), problem.victim
+    direction = problem.ball.isotropic(problem.ball.noise(victim.generator))
     for column, budget in enumerate(known.budgets.tolist()):
         rows = indices((known.correct & (known.certified <= budget)) | victim.coupled)
         if not budget or not len(rows):
             continue
         part, radius = problem[rows], torch.full_like(known.distance[rows], budget)
-        state = part.ball.random_direction(radius, victim.generator)
+        state = part.ball.advance(part.ball.origin(), direction[rows], radius, radius)
         if victim.coupled:
             right[:, column] &= ~ledger.enter_batch("random noise", part.ball.finish(state, radius), budget)
         elif len(fell := indices(part.observe(state).fooled)):

@@ -149,3 +149,15 @@ def test_every_attack_takes_a_zero_shot_classifier(data, attack, geometry):
         classifier = ga.models.ZeroShot(model, [str(i) for i in range(2, 40, 3)], ["{} 0", "{} 1", "{} 2"])
     assert torch.equal(classifier(x).argmax(1), y)
     assert (classifier(attack(classifier, x, y, 2 * EPS)).argmax(1) == y).float().mean() < 0.25
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.parametrize(("length", "spread"), [(0.01, 1.0), (1.0, 0.01), (4.0, 0.05)])
+def test_the_shortlist_holds_the_nearest_rivals_of_a_crowded_gallery(geometry, length, spread):
+    model = ga.models.DualEncoder(abs, abs, geometry)
+    tangents = length * functional.normalize(torch.randn(64) + spread * torch.randn(3008, 64))
+    points, captions = model.space.from_tangent(tangents).split([8, 3000])
+    table = textbook_distances(model.space, points, captions)
+    expected = table.diagonal() - table.clone().fill_diagonal_(torch.inf).topk(10, largest=False).values.mean(1) / 2
+    loss = ga.retrieval_objective(model, captions, range(8)).loss(points)
+    torch.testing.assert_close(loss.double(), expected, rtol=1e-4, atol=0)

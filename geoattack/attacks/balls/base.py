@@ -76,12 +76,9 @@ class Ball(PerSample, ABC):
         """White noise as a gradient whose step from the centre favours no direction of this geometry."""
         return noise
 
-    def random_direction(self, size: Tensor, generator: torch.Generator) -> State:
-        return self.advance(self.origin(), self.isotropic(self.noise(generator)), size, size)
-
     def random_start(self, radius: Tensor, generator: torch.Generator) -> State:
-        share = torch.rand(len(radius), dtype=radius.dtype, device=radius.device, generator=generator)
-        return self.random_direction(share * radius, generator)
+        size = radius * torch.rand(len(radius), dtype=radius.dtype, device=radius.device, generator=generator)
+        return self.advance(self.origin(), self.isotropic(self.noise(generator)), size, size)
 
     def rounded(self, state: State) -> Tensor:
         """The point as a valid input, with no radius to keep to."""

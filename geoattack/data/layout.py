@@ -39,7 +39,7 @@ def arrange(x: np.ndarray, n_labels: int | None, options: Options, *, matlab: bo
         x = x[:, None] if x.ndim == 3 else np.moveaxis(x, channels or _colour_axis(x, options), 1)
         return resized(_pixels(x, options), options.size), kind
     options.refuse("size", "pixel_max", because=kind)
-    if kind == "matrices" and not _symmetric(x):
+    if options.kind == "matrices" and not _symmetric(x):  # a kind that was found has passed this already
         raise DataError(f"samples of shape {x.shape[1:]} are not all symmetric matrices; check {option('kind')}")
     if kind == "epochs":
         x = np.moveaxis(x, channels or _electrode_axis(x, options), 1)

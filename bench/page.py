@@ -7,6 +7,7 @@ from statistics import median
 from matplotlib.figure import Figure
 
 from bench.harness import COMPILED, COPY, FALLBACK, OURS
+from bench.networks import TWIN
 from bench.record import FOLDER, read
 from bench.results import duration
 
@@ -49,9 +50,10 @@ def table(headings, rows):
 
 
 def memory(entry):
-    """Our peak, and then the fastest peer's."""
-    peaks = [entry.figures[name][1] for name in (OURS, entry.rival) if name]
-    return "; ".join(size(peak) for peak in peaks if peak) if peaks[0] else ""
+    """Our peak, and those of the fastest peer and the twin where they are known."""
+    known = [name for name in (entry.rival, TWIN) if name in entry.figures and entry.figures[name][1]]
+    peaks = [size(entry.figures[OURS][1]), *(f"{name} {size(entry.figures[name][1])}" for name in known)]
+    return "; ".join(peaks) if entry.figures[OURS][1] else ""
 
 
 def listing(entries):
@@ -61,7 +63,7 @@ def listing(entries):
         return [entry.subject, entry.setting, duration(entry.figures[OURS][0]), peer, "; ".join(others), memory(entry)]
 
     return [
-        table(["Work", "On", "Ours", "Fastest peer", "Also beside", "Peak memory: ours; peer's"], [*map(row, entries)])
+        table(["Work", "On", "Ours", "Fastest peer", "Also beside", "Peak memory"], [*map(row, entries)])
     ]
 
 
@@ -93,7 +95,7 @@ def grid(entries, axes):
         table(["Function", *settings], [[f"`{name}`", *leads(group)] for name, group in subjects.items()]),
         "Over those settings. Peak memory is that of the largest one with a gradient.",
         table(
-            ["Function", *headings, "Peak memory: ours; peer's"],
+            ["Function", *headings, "Peak memory"],
             [[f"`{name}`", *besides(group)] for name, group in subjects.items()],
         ),
     ]

@@ -1,7 +1,7 @@
 """What the benchmark files share: the contenders' names, the settings of a grid, and inputs."""
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
 import geoattack as ga
 from tests.support import random_spd, real_set, relative_error
@@ -55,9 +56,10 @@ def grid(*settings):
 @contextmanager
 def threads(setting):
     before = torch.get_num_threads()
-    torch.set_num_threads(1 if setting.one_thread else before)
     try:
-        yield
+        with threadpool_limits(1, "blas") if setting.one_thread else nullcontext():
+            torch.set_num_threads(1 if setting.one_thread else before)
+            yield
     finally:
         torch.set_num_threads(before)
 

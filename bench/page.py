@@ -62,9 +62,7 @@ def listing(entries):
         peer = f"{entry.rival} {ratio(entry.lead, True)}" if entry.rival else ""
         return [entry.subject, entry.setting, duration(entry.figures[OURS][0]), peer, "; ".join(others), memory(entry)]
 
-    return [
-        table(["Work", "On", "Ours", "Fastest peer", "Also beside", "Peak memory"], [*map(row, entries)])
-    ]
+    return [table(["Work", "On", "Ours", "Fastest peer", "Also beside", "Peak memory"], [*map(row, entries)])]
 
 
 def grid(entries, axes):

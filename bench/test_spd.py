@@ -5,20 +5,10 @@ import torch
 
 import geoattack as ga
 from bench.harness import DEVICE, Setting, covariances, grid, peer, race_function
-from bench.results import PLAIN
+from bench.results import ON_NUMPY, PLAIN
 
 learn, geoopt, riemann = peer("spd_learn.functional"), peer("geoopt"), peer("pyriemann.geometry")
 POWER, RADIUS = 0.3, 0.5
-
-
-def on_arrays(function):
-    """pyRiemann takes tensors too. It runs on NumPy, as most of its users do, unless that cannot do the work."""
-
-    def run(*operands):
-        tensors = DEVICE != "cpu" or operands[0].requires_grad
-        return function(*(operands if tensors else (x.numpy() for x in operands)))
-
-    return run
 
 
 def projected(center, x):
@@ -28,7 +18,7 @@ def projected(center, x):
     return root @ learn.matrix_exp.apply(shrink * log) @ root
 
 
-def peers_of(name):
+def peers_of(name, setting):
     found = {
         "eigh": {"torch.linalg": torch.linalg.eigh},
         "eigvalsh": {"torch.linalg": torch.linalg.eigvalsh},
@@ -60,7 +50,9 @@ def peers_of(name):
             "expmap": lambda x, v: riemann.tangentspace.exp_map_riemann(v, x, Cm12=True),
             "logmap": lambda x, y: riemann.tangentspace.log_map_riemann(y, x, C12=True),
         }.get(name) or getattr(riemann.base, name, None)
-        found["pyRiemann"] = function and on_arrays(function)
+        found["pyRiemann"] = function
+        if function and DEVICE == "cpu" and not setting.backward:
+            found[ON_NUMPY] = lambda *operands: function(*(x.numpy() for x in operands))
     return found
 
 
@@ -100,4 +92,4 @@ def test_function(race, name, setting):
     # In float32, the smallest eigenvalues of real covariances have only two or three good digits, on any solver.
     tolerance = 1e-9 if setting.dtype == torch.float64 else 2e-2 if setting.size in (22, 64) else 1e-3
     options = {"comparable": rebuilt} if name == "eigh" else {}
-    race_function(race, name, setting, ours, peers_of(name), operands_of(name, setting), tolerance, **options)
+    race_function(race, name, setting, ours, peers_of(name, setting), operands_of(name, setting), tolerance, **options)

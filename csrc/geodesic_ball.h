@@ -36,20 +36,6 @@ class BallProjector {
   Buffer<T> scales_;
 };
 
-template <class T>
-void project(Index batch, int n, int threads, const T* s, const T* radius, T* out) {
-  const Index area = Index(n) * n;
-  decompose<T>(batch, n, threads, true, [=](const Share<T>& share) {
-    BallProjector<T> projector(n);
-    share.run(
-        -1, [=](Index i, int, Matrix<T>& matrix) { matrix.read(s + i * area); },
-        [&](Index i, int, const T* values, Matrix<T>& root) {
-          projector(values, radius[i], root);
-          root.write(out + i * area);
-        });
-  });
-}
-
 // Scales w to Frobenius norm `length`, or to zero if it is zero or not finite.
 template <class T>
 void rescale(Matrix<T>& w, T length) {

@@ -19,7 +19,6 @@ void bind_dtype(py::module_ module) {
   bind_kernel(module, "compose", compose<T>);
   bind_kernel(module, "compose_backward", compose_backward<T>);
   bind_kernel(module, "congruence", congruence<T>);
-  bind_kernel(module, "project", project<T>);
   bind_kernel(module, "rpgd_step", rpgd_step<T>);
 }
 

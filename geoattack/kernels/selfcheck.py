@@ -14,6 +14,7 @@ from geoattack.kernels.rows import formulas
 from geoattack.kernels.rows.call import call
 from geoattack.kernels.rows.formula import Formula, formulas_in
 from geoattack.kernels.rows.layout import length
+from geoattack.kernels.spectra import Elementary
 
 TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10}  # of a result's largest entry
 _BATCH, _ORDERS, _WIDTHS = 19, (8, 22), (7, 67)  # none fills a whole number of SIMD vectors or Triton blocks
@@ -91,7 +92,7 @@ def _primitive(family: str, name: str, *arguments: Any, read: Callable[..., Sequ
     """Only float32 arguments change dtype, as the primitives' contracts ask. `read` makes results comparable."""
 
     def kernel(move: Move) -> Sequence[Tensor]:
-        lead = move(arguments[0])
+        lead = move(torch.empty(0, arguments[0].shape[-1]))
         moved = [
             (move(x) if x.dtype == torch.float32 else x.to(lead.device)) if isinstance(x, Tensor) else x
             for x in arguments
@@ -108,7 +109,7 @@ def _spd(draw: Callable[..., Tensor], n: int) -> dict[str, Kernel]:
     x, root = factor.mT @ factor, torch.eye(n) + draw(_BATCH, n, n) / n
     values, vectors = torch.linalg.eigh(x.double())
     radius, vectors = 0.7 + draw(_BATCH), vectors.float()
-    spd = partial(_primitive, "spd")
+    spd, wide = partial(_primitive, "spd"), [m.double() for m in (factor, root, gradient)]
     # Eigenvectors and roots are not unique, so what they define is compared.
     return {
         "eigh": spd("eigh", x, read=lambda w, u: (w, (u * w[:, None]) @ u.mT, u.mT @ u)),
@@ -116,7 +117,16 @@ def _spd(draw: Callable[..., Tensor], n: int) -> dict[str, Kernel]:
         "compose": spd("compose", vectors, values.log()),
         "compose_backward": spd("compose_backward", vectors, values, values.log(), 1 / values, gradient),
         "congruence": spd("congruence", x, draw(n, n - 3)),
-        "project": spd("project", x, radius, read=lambda q: (q.mT @ q,)),
+        "eigh_backward": spd(
+            "eigh_backward", vectors, torch.arange(n).float().expand(_BATCH, n), gradient, draw(_BATCH, n)
+        ),
+        "matrix_function": spd("matrix_function", x, Elementary("log"), 1e-4, torch.eye(n, n - 3) + draw(n, n - 3) / n),
+        "pencil": spd(
+            "pencil", x, root.mT @ root, (1e-4, 1e-4), read=lambda w, b, d: (w, b @ b.mT, d * w[:, None] @ d.mT)
+        ),
+        "pencil_backward": spd("pencil_backward", *wide[:2], values, values.log(), 1 / values, wide[2]),
+        "sandwich": spd("sandwich", factor, gradient),
+        "sandwich_backward": spd("sandwich_backward", factor, x, gradient),
         "rpgd_step": spd("rpgd_step", root, factor, gradient, radius / 5, radius, read=lambda q, y: (q.mT @ q, y)),
     }
 

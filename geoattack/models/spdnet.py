@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from geoattack.geometry.spectral import Elementary, apply_spectral, congruence
+from geoattack.kernels.constants import constant
 from geoattack.kernels.precision import cast, without_autocast, working_dtype
 
 Estimator = Literal["covariance", "sample_covariance", "second_moment"]
@@ -33,7 +34,7 @@ class BiMap(nn.Module):
 
     def forward(self, x: Tensor, then: Elementary | None = None) -> Tensor:
         """WᵀXW, or the function `then` of it, for which one kernel does both."""
-        matrix = cast(self.matrix(), x.dtype)
+        matrix = cast(constant(self.matrix), x.dtype)
         if matrix.shape[0] == self.in_order:
             return congruence(x, matrix) if then is None else apply_spectral(x, then, w=matrix)
         top, padding = matrix[: self.in_order], matrix[self.in_order :]

@@ -93,4 +93,4 @@ def test_our_models_read_nothing_back_and_prepare_their_weights_once(third_step,
         y = ga.retrieval_objective(network, network.space.from_tangent(torch.randn(3000, 12)).to(device), [0, 1])
     found = third_step(lambda: ga.pgd(network.to(device), x.to(device), y, random_start=False, keep="last", **options))
     assert found and not READS_BACK & set(found)
-    assert not {"kernel linear_constants_forward", "kernel norm_point_forward", "triu_"} & set(found)
+    assert not {"kernel linear_constants_forward", "kernel norm_point_forward", "triu_", "sign"} & set(found)

@@ -35,7 +35,7 @@ def test_every_primitive_is_checked_and_passes(run):
 def test_a_wrong_a_nan_and_a_failing_kernel_are_all_named(monkeypatch):
     monkeypatch.setattr(spd, "eigvalsh", lambda x: torch_spd.eigvalsh(x) * 1.001)
     monkeypatch.setattr(spd, "congruence", lambda x, w: torch_spd.congruence(x, w) * torch.nan)
-    monkeypatch.setattr(spd, "project", lambda *_: 1 / 0)
+    monkeypatch.setattr(spd, "rpgd_step", lambda *_: 1 / 0)
     result = CliRunner().invoke(app, ["selfcheck"])
     assert result.exit_code == 1 and "12 checks disagree" in result.stderr
     for line in ("eigvalsh, order 8, float32: the error is 1.0e-03", "congruence, order 22", "ZeroDivisionError"):

@@ -40,7 +40,8 @@ bool sound(int batch, int n) {
     compose_backward<T>(batch, k, 2, basis.data(), spectrum.data(), images.data(), slopes.data(), out.data(), n,
                         weight.data(), point.data(), 1e-5);
   }
-  project<T>(batch, n, 2, x.data(), lengths.data(), root.data());
+  matrix_function<T>(batch, n, 2, x.data(), n, nullptr, Elementary::kPower, 0.5, 1e-3, 1e-4, 1e-4, root.data(), nullptr,
+                     nullptr, nullptr, nullptr);
   rpgd_step<T>(batch, n, 2, root.data(), vectors.data(), x.data(), lengths.data(), lengths.data(), rebuilt.data(),
                point.data());
   for (int k = 0; k < batch * area; ++k) ok &= std::isfinite(point[k]) == (k / area != spoilt);

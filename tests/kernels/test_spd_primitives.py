@@ -350,19 +350,25 @@ def projected(s, radius):
     return matrix_function(logs * (radius.double() / logs.norm(dim=(1, 2))).clamp(max=1)[:, None, None], torch.exp)
 
 
+def standing_step(run, root, radius):
+    """The new root after a step of length zero, which only projects."""
+    identity = torch.eye(root.shape[1], dtype=root.dtype).expand_as(root)
+    return run("rpgd_step", root, identity, identity, torch.zeros_like(radius), radius)[0]
+
+
 @each_dtype
 @each_size
-def test_project(run, batch, n, dtype):
-    s = random_spd(batch, n=n, condition=4).to(dtype)
+def test_a_step_projects(run, batch, n, dtype):
+    root = torch.linalg.cholesky(random_spd(batch, n=n, condition=4)).mT.to(dtype)
     radius = torch.linspace(0, 1.5 * n**0.5, batch, dtype=dtype)  # from the centre itself to beyond every s
-    assert relative_error(gram(run("project", s.tril(), radius)), projected(s, radius)) < tolerance(s)
+    assert relative_error(gram(standing_step(run, root, radius)), projected(gram(root), radius)) < tolerance(root)
 
 
 @each_dtype
-def test_project_raises_eigenvalues_that_rounding_has_lost(run, dtype):
-    s = torch.tensor([[4, 0, 1], [4, -1e-20, 1]], dtype=dtype).diag_embed()
+def test_a_step_raises_eigenvalues_that_rounding_has_lost(run, dtype):
+    s = torch.tensor([[2, 0, 1], [2, 1e-15, 1]], dtype=dtype).diag_embed()
     expected = torch.tensor([4 * torch.finfo(dtype).eps, 1, 4], dtype=torch.float64)
-    values = torch.linalg.svdvals(run("project", s, s.new_full((2,), torch.inf)).double()).flip(1) ** 2
+    values = torch.linalg.svdvals(standing_step(run, s, s.new_full((2,), torch.inf)).double()).flip(1) ** 2
     assert (values / expected - 1).abs().max() < 2 * tolerance(s)
 
 
@@ -455,7 +461,6 @@ def every_call(batch, n=5):
         "pencil_backward": [factor, root, values, values.log(), 1 / values, gradient],
         "sandwich": [factor, gradient],
         "sandwich_backward": [factor, root, gradient],
-        "project": [gram(factor), radius],
         "rpgd_step": [root, factor, gradient, size, radius],
     }
 

@@ -16,7 +16,6 @@ def launch_spd(n, dtype, batch=5):
     spd.eigh(x, 1e-4)
     spd.compose(x, spectrum)
     spd.compose_backward(x, spectrum, spectrum, spectrum, x)
-    spd.project(x, per_sample)
     spd.rpgd_step(x, x, x, per_sample, per_sample)
 
 
@@ -42,7 +41,7 @@ def faults(kernels):
 @pytest.mark.parametrize("n", [8, 16, 22, 64])
 def test_spd_kernels_fit_the_gpu(n):
     kernels = build(launch_spd, [(n, "float32")])
-    assert len(kernels) == 5 * len(ARCHITECTURES)
+    assert len(kernels) == 4 * len(ARCHITECTURES)
     assert not faults(kernels)
 
 
@@ -50,7 +49,7 @@ def test_spd_kernels_fit_the_gpu(n):
 def test_float64_spd_kernels_fit_the_gpu(n, architecture):
     """One size that a single warp holds and one that several share: each takes seconds to compile."""
     kernels = build(launch_spd, [(n, "float64")], [architecture])
-    assert len(kernels) == 5
+    assert len(kernels) == 4
     assert not faults(kernels)
 
 
@@ -60,7 +59,7 @@ def test_flat_kernels_fit_the_gpu():
     assert not faults(kernels)
 
 
-@pytest.mark.parametrize(("launch", "size", "distinct"), [(launch_spd, 16, 5), (launch_flat, 3072, 5)])
+@pytest.mark.parametrize(("launch", "size", "distinct"), [(launch_spd, 16, 4), (launch_flat, 3072, 5)])
 def test_a_new_batch_size_compiles_nothing(launch, size, distinct):
     kernels = build(launch, [(size, "float32", batch) for batch in (1, 5, 16, 288)], [89])
     assert len({kernel.key for kernel in kernels}) == distinct

@@ -14,7 +14,7 @@ from geoattack.attacks.balls.base import Ball, State
 from geoattack.attacks.per_sample import as_rows, refuse
 from geoattack.geometry.factor import channel_scales, factorise
 from geoattack.geometry.spd import symmetric, tolerance
-from geoattack.geometry.spectral import Spectral, apply_spectral, eigenvalues
+from geoattack.geometry.spectral import Spectral, apply_spectral, eigenvalues, sandwich
 from geoattack.kernels.dispatch import select
 from geoattack.kernels.precision import cast
 
@@ -51,7 +51,7 @@ class SPDBall(Ball):
 
     def _relative_eigenvalues(self, point: Tensor) -> Tensor:
         """Those of center⁻¹·point within the centre's range, less one: (batch, ..., n)."""
-        change = self.whiten @ (point.double() - self.center) @ self.whiten.mT
+        change = _sandwich(self.whiten, point.double() - self.center)
         return eigenvalues(_matrices(change)).view(self.live.shape)
 
     def _per_matrix(self, lengths: Tensor, most: float = math.inf) -> Tensor:
@@ -103,8 +103,7 @@ class AffineInvariantBall(SPDBall):
         return as_rows(self._relative_eigenvalues(point).log1p().norm(dim=-1)).amax(1)
 
     def slope(self, state: State, gradient: Tensor) -> Tensor:
-        frame = state[1] @ self.factor
-        whitened = symmetric(frame @ gradient.to(self.dtype) @ frame.mT)
+        whitened = _sandwich(state[1], _sandwich(self.factor, gradient.to(self.dtype)))
         return as_rows(torch.linalg.matrix_norm(whitened.double())).sum(1)
 
     def reach(self, state: State) -> Tensor:
@@ -112,7 +111,7 @@ class AffineInvariantBall(SPDBall):
         return as_rows(state[1].square().sum(-1).log().norm(dim=-1)).amax(1).double()
 
     def isotropic(self, noise: Tensor) -> Tensor:
-        return self.upright_whiten.mT @ noise @ self.upright_whiten
+        return _sandwich(self.upright_whiten.mT, noise)
 
     @cached_property
     def upright_whiten(self) -> Tensor:
@@ -124,7 +123,7 @@ class AffineInvariantBall(SPDBall):
         root = state[1].double()
         change = root.mT @ root
         change.diagonal(dim1=-2, dim2=-1).sub_(1)
-        return self.center + self.rows.mT @ change @ self.rows
+        return self.center + _sandwich(self.rows.mT, change)
 
     def _limit(self, radius: Tensor) -> Tensor:
         if not self.deficient:
@@ -169,12 +168,15 @@ class FrobeniusBall(SPDBall):
         return as_rows(torch.linalg.matrix_norm(state[0] - self.center)).amax(1)
 
     def _within_range(self, gradient: Tensor) -> Tensor:
-        gradient = symmetric(gradient.double())
-        return self.range @ gradient @ self.range if self.deficient else gradient
+        return _sandwich(self.range, gradient.double()) if self.deficient else symmetric(gradient.double())
 
     def distance(self, point: Tensor) -> Tensor:
         length = torch.linalg.matrix_norm(point.double() - self.x.double())
         return as_rows(length.where(self._relative_eigenvalues(point)[..., 0] > -1, torch.inf)).amax(1)
+
+
+def _sandwich(f: Tensor, x: Tensor) -> Tensor:
+    return sandwich(_matrices(f), _matrices(x)).view(x.shape)
 
 
 def _matrices(x: Tensor) -> Tensor:

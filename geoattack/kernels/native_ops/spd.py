@@ -145,13 +145,6 @@ def congruence(x: Tensor, w: Tensor) -> Tensor:
     return out
 
 
-def project(s: Tensor, radius: Tensor) -> Tensor:
-    compiled, batch, n = _kernels_for(s)
-    root = s.new_empty(batch, n, n)
-    run(compiled.project, batch, n, s.contiguous(), readable(radius, s.dtype, (batch,)), root)
-    return root
-
-
 def rpgd_step(root: Tensor, factor: Tensor, gradient: Tensor, size: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
     compiled, batch, n = _kernels_for(root)
     new_root, point = root.new_empty(batch, n, n), root.new_empty(batch, n, n)

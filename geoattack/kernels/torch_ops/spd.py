@@ -150,7 +150,7 @@ def congruence(x: Tensor, w: Tensor) -> Tensor:
     return ((x @ w).mT.contiguous() @ w).mT  # two large products in place of many small ones
 
 
-def project(s: Tensor, radius: Tensor) -> Tensor:
+def _project(s: Tensor, radius: Tensor) -> Tensor:
     """A root Q such that QᵀQ is the point nearest to s in the geodesic ball of `radius` (batch,) round the identity.
 
     Reads the lower triangle. Eigenvalues that rounding has lost are raised to λmax times the dtype's epsilon.
@@ -168,13 +168,14 @@ def rpgd_step(root: Tensor, factor: Tensor, gradient: Tensor, size: Tensor, radi
 
     The ball's centre is factorᵀ·factor and the point is HᵀH, with H = root·factor. The step goes a geodesic length
     `size` (batch,) along the Riemannian gradient, whatever the gradient's scale, and is projected on the ball.
-    A gradient that is zero or not finite gives a step of length zero. Rows of `factor` may be zero.
+    A gradient that is zero or not finite gives a step of length zero. Rows of `factor` may be zero. The new
+    root is that of `_project`.
     """
     frame = root @ factor
     direction = _symmetric(frame @ gradient @ frame.mT)
     direction = direction / direction.abs().amax((1, 2), keepdim=True)  # so that its squares cannot overflow
     direction = (direction * (size[:, None, None] / direction.norm(dim=(1, 2), keepdim=True))).nan_to_num(0)
-    root = project(root.mT @ torch.linalg.matrix_exp(direction) @ root, radius)
+    root = _project(root.mT @ torch.linalg.matrix_exp(direction) @ root, radius)
     frame = root @ factor
     return root, _symmetric(frame.mT @ frame)
 

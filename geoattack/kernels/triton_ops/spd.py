@@ -59,12 +59,6 @@ def compose_backward(
     return out if w is None else congruence(out, w.T)
 
 
-def project(s: Tensor, radius: Tensor) -> Tensor:
-    root = s.new_empty(s.shape)
-    _run(_project, s, radius, root)
-    return root
-
-
 def rpgd_step(root: Tensor, factor: Tensor, gradient: Tensor, size: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
     new_root, point = root.new_empty(root.shape), root.new_empty(root.shape)
     _run(_rpgd_step, root, factor, gradient, size, radius, new_root, point)
@@ -192,22 +186,6 @@ def _projected_root(s: tl.tensor, radius: tl.tensor, n: tl.constexpr) -> tl.tens
     distance = tl.sqrt(tl.reduce(logs * logs, 2, add, keep_dims=True))
     shrink = tl.where(distance > radius, radius / distance, 1.0)
     return transpose(vectors * tl.exp(logs * shrink * 0.5))
-
-
-@triton.jit(do_not_specialize=["batch"])
-def _project(
-    s_ptr: tl.tensor,
-    radius_ptr: tl.tensor,
-    root_ptr: tl.tensor,
-    batch: tl.tensor,
-    n: tl.constexpr,
-    N: tl.constexpr,
-    M: tl.constexpr,
-) -> None:
-    sample, _i, _j, offsets, mask = _layout(batch, n, N, M)
-    s = tl.load(s_ptr + offsets, mask, 0.0)
-    radius = tl.load(radius_ptr + sample, sample < batch, 0.0).to(s.dtype)
-    tl.store(root_ptr + offsets, _projected_root(s, radius, n), mask)
 
 
 @triton.jit

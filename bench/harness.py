@@ -16,6 +16,7 @@ from tests.support import random_spd, real_set, relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OURS, FALLBACK, COMPILED, COPY = "geoattack", "our torch back end", "the same, compiled", "a plain copy"
+ON_GPU = DEVICE == "cuda"
 REAL_SETS = {8: "emg_hand_signs", 16: "cho2017_3subjects", 22: "bnci2014_001_s09", 64: "physionet_mi_s001"}
 
 
@@ -64,14 +65,17 @@ def threads(setting):
         torch.set_num_threads(before)
 
 
-def race_function(race, name, setting, ours, peers, operands, tolerance, comparable=lambda result: result, copy=False):
+def race_function(
+    race, name, setting, ours, peers, operands, tolerance, comparable=lambda result: result, copy=False, smooth=False
+):
     """Race one differentiable function of tensors. Results are checked against the fallback in float64.
 
     `comparable` removes what is arbitrary in a result. With `copy`, a copy of the bytes that must move runs too.
+    With `smooth`, the gradient is that of the result's square: a random one is ill-conditioned at close eigenvalues.
     """
     operands = [x.to(DEVICE, setting.dtype).clone().requires_grad_(setting.backward) for x in operands]
     outputs = _as_tuple(ours(*operands))
-    cotangent = torch.randn_like(outputs[0])
+    cotangent = outputs[0].detach() if smooth else torch.randn_like(outputs[0])
 
     def passes(function, operands=operands):
         if not setting.backward:

@@ -8,13 +8,13 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import geoattack as ga
-from bench.harness import DEVICE, FALLBACK, OURS, covariances, on_fallback, peer
+from bench.harness import DEVICE, FALLBACK, ON_GPU, OURS, covariances, on_fallback, peer
 from bench.networks import TWIN, CommonResNet, digit_model
 from bench.results import PLAIN
 from tests.support import airm_distance, trained_spd_learn
 
 torchattacks, foolbox, learn = peer("torchattacks"), peer("foolbox"), peer("spd_learn.functional")
-EPS, STEPS = 8 / 255, 10
+EPS, STEPS = 8 / 255, 20  # the defaults
 slow = pytest.mark.slow
 
 
@@ -86,7 +86,7 @@ def plain_pagd(model, x, y, steps, size):
 
 
 @pytest.mark.parametrize(
-    ("steps", "batch"), [(1, 1), (3, 8), pytest.param(10 if DEVICE == "cuda" else 2, 128, marks=slow)]
+    ("steps", "batch"), [(1, 1), (3, 8), (20, 128) if ON_GPU else pytest.param(2, 128, marks=slow)]
 )
 def test_angular(race, steps, batch):
     """Without this package, the model would run on plain torch too."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import geoattack as ga
-from bench.harness import DEVICE, Setting, grid, peer, race_function
+from bench.harness import DEVICE, ON_GPU, Setting, grid, peer, race_function
 from bench.results import PLAIN
 
 geoopt, hypll = peer("geoopt"), peer("hypll.manifolds.poincare_ball.math.diffgeom")
@@ -83,7 +83,7 @@ settings = grid(
     Setting(20_000, 37, torch.float64, backward=True, one_thread=True),
     Setting(8000, 128, one_thread=True),
     Setting(3000, 300, torch.float64),
-    Setting(20_000, 512),
+    Setting(100_000 if ON_GPU else 20_000, 512, quick=ON_GPU),
     Setting(1000, 1024, backward=True, quick=True, compiled=True),
 )
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import geoattack as ga
-from bench.harness import DEVICE, Setting, covariances, grid, peer, race_function
+from bench.harness import ON_GPU, Setting, covariances, grid, peer, race_function
 from bench.results import ON_NUMPY, PLAIN
 
 learn, geoopt, riemann = peer("spd_learn.functional"), peer("geoopt"), peer("pyriemann.geometry")
@@ -51,7 +51,7 @@ def peers_of(name, setting):
             "logmap": lambda x, y: riemann.tangentspace.log_map_riemann(y, x, C12=True),
         }.get(name) or getattr(riemann.base, name, None)
         found["pyRiemann"] = function
-        if function and DEVICE == "cpu" and not setting.backward:
+        if function and not ON_GPU and not setting.backward:
             found[ON_NUMPY] = lambda *operands: function(*(x.numpy() for x in operands))
     return found
 
@@ -83,6 +83,7 @@ def rebuilt(result):
     Setting(16, 100, backward=True, one_thread=True),
     Setting(8, 256, torch.float64),
     Setting(1, 256),
+    *(Setting(4096, n, quick=True) for n in (16, 32) if ON_GPU),
 )
 @pytest.mark.parametrize("name", ga.spd.__all__)
 def test_function(race, name, setting):
@@ -91,5 +92,5 @@ def test_function(race, name, setting):
     ours = (lambda *operands: function(*operands, *extra)) if extra else function
     # In float32, the smallest eigenvalues of real covariances have only two or three good digits, on any solver.
     tolerance = 1e-9 if setting.dtype == torch.float64 else 2e-2 if setting.size in (22, 64) else 1e-3
-    options = {"comparable": rebuilt} if name == "eigh" else {}
+    options = {"eigh": {"comparable": rebuilt, "smooth": True}, "eigvalsh": {"smooth": True}}.get(name, {})
     race_function(race, name, setting, ours, peers_of(name, setting), operands_of(name, setting), tolerance, **options)

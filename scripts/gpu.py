@@ -18,7 +18,13 @@ pytest = [sys.executable, "-m", "pytest", "-q"]
 workers = ["-n", str(min(8, os.cpu_count() or 1))] if find_spec("xdist") else []  # compiling kernels takes the time
 folders = [f"tests/{name}" for name in ("kernels", "attacks", "geometry", "models")]
 tests = subprocess.run(
-    [*pytest, *workers, *folders, "-k", "(triton or cuda) and not offline and not test_triton_compile"]
+    [
+        *pytest,
+        *workers,
+        *folders,
+        "-k",
+        "(triton or cuda or test_step_cost) and not offline and not test_triton_compile",
+    ]
 )
 benchmarks = subprocess.run(
     [*pytest, "bench", "--quick", "--record"]

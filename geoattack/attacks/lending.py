@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 # In eval mode, these packages' modules make no choice in Python that could differ from one call to the next.
 _STEADY = ("geoattack.", "torch.nn.", "torchvision.models.", "torchvision.ops.", "timm.", "open_clip.")
@@ -19,9 +20,15 @@ def is_capturable(root: object) -> bool:
     declared = getattr(root, "capturable", None)
     if declared is not None or not isinstance(root, nn.Module):
         return bool(declared)
-    hooked = root._forward_hooks or root._forward_pre_hooks or root._backward_hooks or root._backward_pre_hooks
-    own = type(root).__module__.startswith(_STEADY) and "forward" not in vars(root) and not hooked
-    return own and not nn.modules.module._has_any_global_hook() and all(map(is_capturable, root.children()))
+    origin = parametrize.type_before_parametrizations(root).__module__
+    if not origin.startswith(_STEADY) or origin.startswith("torch.nn.parallel."):  # a graph holds one device's work
+        return False
+    hooks = root._forward_hooks, root._forward_pre_hooks, root._backward_hooks, root._backward_pre_hooks
+    if any(hooks) or nn.modules.module._has_any_global_hook():
+        return False
+    # A user's function may be an activation, or stand in for a method.
+    origins = [getattr(value, "__module__", None) or "" for value in vars(root).values() if callable(value)]
+    return all(name.startswith(("torch.", *_STEADY)) for name in origins) and all(map(is_capturable, root.children()))
 
 
 @contextmanager
@@ -32,7 +39,7 @@ def frozen(modules: list[nn.Module]) -> Iterator[None]:
     places = [(m._buffers, name, buffer) for m in modules for name, buffer in m._buffers.items() if buffer is not None]
     alike = defaultdict(list)
     for _, _, buffer in places:
-        if buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):
+        if buffer.layout == torch.strided and not buffer.is_quantized and not nn.parameter.is_lazy(buffer):
             alike[buffer.device, buffer.dtype].append(buffer)
     snapshots = [_Snapshot(buffers) for buffers in alike.values()]
     try:

@@ -16,6 +16,7 @@ from geoattack.attacks.replay import repeat
 from geoattack.attacks.schedules import Schedule
 from geoattack.attacks.victim import Victim
 from geoattack.kernels.dispatch import select
+from geoattack.kernels.precision import cast
 
 
 class Iterate(NamedTuple):
@@ -94,7 +95,13 @@ class Best(PerSample):
         if self.coupled:
             fooled, loss = fooled.expand_as(iterate.loss), loss.expand_as(iterate.loss)
         if self.state:
-            select("tally", loss).keep_better(fooled, loss, iterate.state, self.fooled, self.loss, self.state)
+            state = iterate.state
+            if any(
+                new.dtype != old.dtype for new, old in zip(state, self.state, strict=True)
+            ):  # a user's ball may widen
+                dtypes = [torch.result_type(*pair) for pair in zip(state, self.state, strict=True)]
+                state, self.state = (tuple(map(cast, each, dtypes)) for each in (state, self.state))
+            select("tally", loss).keep_better(fooled, loss, state, self.fooled, self.loss, self.state)
         else:
             self.state = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in iterate.state)
             self.fooled, self.loss = fooled.clone(), loss.nan_to_num(-torch.inf, torch.inf, -torch.inf)

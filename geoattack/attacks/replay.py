@@ -14,7 +14,7 @@ from geoattack.attacks.victim import Victim
 Step = Callable[[State], State]
 
 _REHEARSALS = 3
-_FEWEST_REPLAYS = 6  # recording a step costs as much as launching two or three
+_FEWEST_REPLAYS = 10  # recording launches a step, builds its graph, and empties the allocator's cache
 _KEEPS_UP = 0.25  # a device that finishes this soon after the host, as a share of the host's time, is waiting for it
 
 
@@ -43,8 +43,11 @@ def _replay(step: Step, state: State, steps: int, victim: Victim, recorder: "Rec
     steps, before = steps - _REHEARSALS, victim.passes.copy()
     try:
         replay = recorder.record(lambda: torch._foreach_copy_(held, step(held)))
-    except RuntimeError:  # such as too little memory. Nothing has run, so the ordinary steps can go on from here.
+    except RuntimeError as error:  # nothing has run, so the ordinary steps can go on from here
         replay = None
+        if not isinstance(error, torch.OutOfMemoryError):  # that alone ends a capture cleanly
+            advice = "The attack goes on without one. If CUDA fails from here on, set model.capturable = False"
+            warnings.warn(f"a step could not be captured in a CUDA graph ({error}). {advice}", RuntimeWarning, 2)
     each = victim.passes - before
     victim.passes.subtract(each)
     if replay is None:

@@ -1,6 +1,5 @@
 """Objectives for image-text retrieval. The model returns image embeddings, and the captions' are fixed."""
 
-import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -40,13 +39,14 @@ def retrieval_objective(
     if not isinstance(space, EmbeddingSpace):
         raise TypeError(f"model must be a ga.models.HyCoCLIP or ga.models.DualEncoder, not {type(model).__name__}")
     points = as_tensor(captions)
+    points = points.cpu() if points.is_mps else points  # Apple's GPUs have no float64
     require_embeddings(space, points, "caption", measured=256)  # enough to show a wrong geometry or curvature
     points, indices = points.to(working_dtype(points.dtype)), _as_indices(own, len(points)).to(points.device)
     if kind == "batch":
         paired = indices[:, 0].unique()
         indices = _as_indices([torch.isin(paired, row).nonzero()[:, 0] for row in indices], len(paired))
         points, indices = points[paired], indices.to(points.device)
-    return _KINDS[kind](_Gallery(space, points), indices, k if kind == "gallery" else 1)
+    return _KINDS[kind](_Gallery(space, points, space.ambient(points)), indices, k if kind == "gallery" else 1)
 
 
 def require_embeddings(space: EmbeddingSpace, points: Tensor, what: str, measured: int | None = None) -> None:
@@ -67,29 +67,30 @@ class _Gallery(NamedTuple):
 
     space: EmbeddingSpace
     captions: Tensor
+    ambient: Tensor  # the same, as `space.ambient` gives them
 
 
 class _Retrieval(Objective):
     """`own` (batch, most) indexes the gallery, padded with −1. An image's other captions are never its rivals."""
 
     steady = True
-    spare = 16  # rivals on the shortlist beyond k, for those whose order the product's rounding may have changed
 
     def __init__(self, gallery: _Gallery, own: Tensor, k: int) -> None:
         self.gallery, self.own, self.k = gallery, own, k
 
     def check(self, output: Tensor) -> None:
-        space, captions = self.gallery
+        space, captions, ambient = self.gallery
         if output.shape != (len(self.own), captions.shape[1]):
             raise ValueError(
                 f"the objective is for {len(self.own)} image embeddings of {captions.shape[1]} coordinates, "
                 f"but the model returned shape {tuple(output.shape)}"
             )
         require_embeddings(space, output.detach(), "image")
-        self.gallery, self.own = _Gallery(space, captions.to(output.device)), self.own.to(output.device)
+        self.gallery = _Gallery(space, captions.to(output.device), ambient.to(output.device))
+        self.own = self.own.to(output.device)
 
     def score(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        own, rivals = self._distances(output)
+        own, rivals = self._separations(output)
         return self._loss(own, rivals), self._fooled(own.detach(), rivals.detach())
 
     def loss(self, output: Tensor) -> Tensor:
@@ -103,24 +104,28 @@ class _Retrieval(Objective):
 
     @abstractmethod
     def _loss(self, own: Tensor, rivals: Tensor) -> Tensor:
-        """From the results of `_distances`."""
+        """From the results of `_separations`."""
 
     def _fooled(self, own: Tensor, rivals: Tensor) -> Tensor:
         return (rivals <= own.amin(1, keepdim=True)).sum(1) >= self.k
 
-    def _distances(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        """To each image's own captions (batch, most) and to its nearest rivals, with infinity in the gaps.
+    def _separations(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """The distances to each image's own captions (batch, most) and its k nearest rivals, with infinity in the gaps.
 
-        One product with the gallery makes a shortlist, and only that is measured exactly and differentiated.
+        One product with the gallery finds those rivals, and only they are measured and differentiated.
         """
-        (space, captions), padding = self.gallery, self.own < 0
-        own = torch.where(padding, self.own[:, :1], self.own)
-        count, few = min(self.k + self.spare, len(captions)), self.k + self.spare >= len(captions)
-        table = captions.new_zeros(len(own), count) if few else space.rough_cdist(output, captions)
-        rough, rivals = table.scatter_(1, own, torch.inf).topk(count, largest=False)
+        (space, captions, _), own = self.gallery, self._own_columns()
+        table = self._oppositions(output.detach()).scatter_(1, own, torch.inf)
+        nearest, rivals = table.topk(min(self.k, len(captions)), largest=False)
         distances = space.dist(output[:, None], captions[torch.cat([own, rivals], 1)])
-        distances = distances.masked_fill(torch.cat([padding, rough == torch.inf], 1), torch.inf)
+        distances = distances.masked_fill(torch.cat([self.own < 0, nearest == torch.inf], 1), torch.inf)
         return distances[:, : own.shape[1]], distances[:, own.shape[1] :]
+
+    def _oppositions(self, output: Tensor) -> Tensor:
+        return self.gallery.space.opposition(self.gallery.space.ambient(output), self.gallery.ambient)
+
+    def _own_columns(self) -> Tensor:
+        return torch.where(self.own < 0, self.own[:, :1], self.own)
 
 
 class GalleryRetrieval(_Retrieval):
@@ -131,29 +136,26 @@ class GalleryRetrieval(_Retrieval):
     """
 
     def _loss(self, own: Tensor, rivals: Tensor) -> Tensor:
-        return _mean(own) - _mean(rivals.topk(min(self.k, rivals.shape[1]), largest=False).values) / 2
+        return _mean(own) - _mean(rivals) / 2
 
 
 class BatchRetrieval(_Retrieval):
     """Cross-entropy over inner products, without a temperature, in the form of `CrossEntropy` that does not vanish."""
 
-    spare = sys.maxsize  # every rival counts, and there are no more than images
+    def _separations(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """Minus the inner products, with every rival."""
+        table, own = self._oppositions(output), self._own_columns()
+        return table.gather(1, own).masked_fill(self.own < 0, torch.inf), table.scatter(1, own, torch.inf)
 
     def _loss(self, own: Tensor, rivals: Tensor) -> Tensor:
-        own, rivals = (self._opposition(distances) for distances in (own, rivals))
         return _softmin(own) - _softmin(rivals)
-
-    def _opposition(self, distances: Tensor) -> Tensor:
-        """Minus the inner product, with the gaps kept out of its gradient."""
-        gaps = distances == torch.inf
-        return (-self.gallery.space.inner_at(distances.masked_fill(gaps, 0).double())).masked_fill(gaps, torch.inf)
 
 
 class TargetedRetrieval(_Retrieval):
     """How much nearer the nearest target is than the nearest other caption."""
 
     def _loss(self, own: Tensor, rivals: Tensor) -> Tensor:
-        return _mean(rivals.amin(1, keepdim=True)) - own.amin(1)
+        return _mean(rivals) - own.amin(1)
 
     def _fooled(self, own: Tensor, rivals: Tensor) -> Tensor:
         return own.amin(1) < rivals.amin(1)

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from copy import copy
 from functools import cached_property
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -25,9 +24,6 @@ from geoattack.kernels.constants import WithFixedWeights
 from geoattack.kernels.precision import cast, working_dtype
 
 Model = Callable[[Tensor], Any]
-
-# Watching a call for torch's eigh slows every operation in it, so a module that made none is not watched again.
-_WITHOUT_EIGH = WeakSet[Model]()
 
 
 @contextmanager
@@ -183,8 +179,7 @@ class Victim:
             if threading.get_ident() == thread:
                 self._adopt(module)
 
-        module = isinstance(function, nn.Module)
-        redirect = _OurEigh() if self._redirect and not (module and function in _WITHOUT_EIGH) else None
+        redirect = _OurEigh() if self._redirect else None
         with ExitStack() as stack:
             if isinstance(owner := getattr(function, "__self__", function), nn.Module):
                 self._adopt(owner)
@@ -198,8 +193,6 @@ class Victim:
                 self._input_dtype = self._weight_dtype  # NumPy's float64 on a float32 model: the model is never cast
                 return self._first_call(function, point)
         self._redirects[id(function)] = redirect is not None and redirect.used
-        if module and redirect is not None and not redirect.used:
-            _WITHOUT_EIGH.add(function)
         return output
 
     def _call(self, function: Model, point: Tensor, redirect: TorchFunctionMode | None) -> Any:

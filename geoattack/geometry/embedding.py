@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from geoattack.geometry import lorentz, pairwise, poincare
+from geoattack.geometry import lorentz, poincare
 from geoattack.geometry.hyperbolic import checked, product
 
 Geometry = Literal["lorentz", "poincare", "cosine"]
@@ -37,16 +37,18 @@ class EmbeddingSpace:
             return 1 - product(_unit(x.to(dtype)), _unit(y.to(dtype)).mT)
         return _HYPERBOLIC[self.geometry].cdist(x, y, self.c)
 
-    def rough_cdist(self, x: Tensor, y: Tensor) -> Tensor:
-        """Good enough to shortlist the nearest of y (M, d) for each of x (N, d). It has no gradient."""
-        x = x.detach().to(y.dtype)
-        if self.geometry == "cosine":
-            return 1 - product(_unit(x), y.T) / y.norm(dim=1)
-        return pairwise.rough_cdist(_HYPERBOLIC[self.geometry].SPACE, x, y, self.c)
+    def ambient(self, points: Tensor) -> Tensor:
+        """Float64 vectors on the hyperboloid or the unit sphere, for `opposition`."""
+        if self.geometry == "lorentz":
+            return lorentz.lift(points[..., 1:].double(), self.c)
+        return _unit(points.double()) if self.geometry == "cosine" else lorentz.from_poincare(points.double(), self.c)
 
-    def inner_at(self, distance: Tensor) -> Tensor:
-        """The Lorentz inner product, or the cosine, of two points this far apart."""
-        return 1 - distance if self.geometry == "cosine" else -(self.c**0.5 * distance).cosh() / self.c
+    def opposition(self, x: Tensor, y: Tensor) -> Tensor:
+        """Minus the Lorentz product, or the cosine, of `ambient` x (N, d) and y (M, d). It rises with the distance.
+
+        Unlike `cdist` it reads nothing back. In float32 it would lose the order of points in a narrow cone.
+        """
+        return product(-x if self.geometry == "cosine" else torch.cat([x[:, :1], -x[:, 1:]], 1), y.T)
 
     def to_tangent(self, points: Tensor) -> Tensor:
         """log₀, without a time coordinate. Cosine embeddings are their own tangent vectors."""

@@ -54,7 +54,7 @@ def dist(x: Tensor, y: Tensor, c: Curvature = 1.0) -> Tensor:
 
 def cdist(x: Tensor, y: Tensor, c: Curvature = 1.0) -> Tensor:
     """The distances (..., N, M) between x (..., N, n + 1) and y (..., M, n + 1), for one c."""
-    return pairwise.cdist(SPACE, x, y, c)
+    return pairwise.cdist(_HYPERBOLOID, x, y, c)
 
 
 def proju(x: Tensor, v: Tensor, c: Curvature = 1.0) -> Tensor:
@@ -88,4 +88,4 @@ def _chart(x: Tensor, c: Curvature) -> tuple[Tensor, ...]:
     return *call(formulas.lorentz_chart, x, c), x[..., 1:]
 
 
-SPACE = pairwise.Space(dist, _chart)
+_HYPERBOLOID = pairwise.Space(dist, _chart)

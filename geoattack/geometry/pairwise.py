@@ -45,12 +45,6 @@ def cdist(space: Space, x: Tensor, y: Tensor, c: Curvature) -> Tensor:
     return table.view(shape).to(dtype)
 
 
-@torch.no_grad()
-def rough_cdist(space: Space, x: Tensor, y: Tensor, c: Curvature) -> Tensor:
-    """The table (N, M) from the product alone, which reads nothing back. It is −1 for the very closest pairs."""
-    return _estimate(space, x[None], y[None], c, 0.0)[0][0]
-
-
 def _batch_shape(x: Tensor, y: Tensor, c: Curvature) -> tuple[int, ...]:
     if not all(isinstance(p, Tensor) and p.is_floating_point() for p in (x, y)):
         raise TypeError("cdist: x and y must be tensors of real floating-point numbers")

@@ -69,7 +69,7 @@ def dist(x: Tensor, y: Tensor, c: Curvature = 1.0) -> Tensor:
 
 def cdist(x: Tensor, y: Tensor, c: Curvature = 1.0) -> Tensor:
     """The distances (..., N, M) between x (..., N, n) and y (..., M, n), for one c."""
-    return pairwise.cdist(SPACE, x, y, c)
+    return pairwise.cdist(_BALL, x, y, c)
 
 
 def transp(x: Tensor, y: Tensor, v: Tensor, c: Curvature = 1.0) -> Tensor:
@@ -82,4 +82,4 @@ def project(x: Tensor, c: Curvature = 1.0) -> Tensor:
     return call(formulas.ball_project, x, checked(c), margin(x))[0]
 
 
-SPACE = pairwise.Space(dist, lambda x, c: (*call(formulas.ball_chart, x, c), x))
+_BALL = pairwise.Space(dist, lambda x, c: (*call(formulas.ball_chart, x, c), x))

@@ -1,12 +1,14 @@
 """Models as users write them: each is a plain model in disguise, and must get the plain model's result."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 import geoattack as ga
+from geoattack.attacks.balls.flat import LinfBall
 from tests.support import random_spd
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -112,3 +114,23 @@ def test_weights_that_change_between_passes_are_not_remembered():
     model = Alternating()
     ga.pgd(model, torch.rand(1, 1, 4, 4), [0], steps=2, step_size=0, random_start=False)
     torch.testing.assert_close(model.outputs[0], -model.outputs[1])
+
+
+def test_a_users_ball_may_widen_its_state():
+    class Box(LinfBall):
+        def advance(self, state, gradient, size, radius):
+            return (self.x + (state[0] + size[:, None] * gradient.sign() - self.x).clamp(-0.1, 0.1),)
+
+    model, x = nn.Linear(5, 3), torch.rand(4, 5)
+    attack = partial(ga.pgd, model, x, None, 0.1, random_start=False, bounds=None)
+    torch.testing.assert_close(attack(norm=lambda x: Box(x, None)), attack())
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_quantised_buffers():
+    model, x = nn.Linear(5, 3), torch.rand(4, 5)
+    expected = ga.fgsm(model, x)
+    for name in "ab":
+        scales, zeros = torch.ones(4), torch.zeros(4, dtype=torch.int64)
+        model.register_buffer(name, torch.quantize_per_channel(x, scales, zeros, 0, torch.qint8))
+    assert torch.equal(ga.fgsm(model, x), expected)

@@ -16,10 +16,11 @@ from torch.utils._pytree import tree_leaves
 
 import geoattack as ga
 from geoattack.attacks import replay
+from geoattack.attacks.lending import is_capturable
 from geoattack.attacks.victim import borrow
 from tests.attacks.cases import EPS, network, samples
 
-STEPS = 10
+STEPS = 13
 
 
 class Tape(TorchDispatchMode):
@@ -108,7 +109,7 @@ ATTACKS = {
 )
 def test_replays_give_the_same_examples(both_ways, device, name, norm):
     model, x = network().to(device).double(), samples(norm, 6).to(device).double()
-    attack = partial(ATTACKS[name], model, x, None, EPS[norm], STEPS, EPS[norm] / 7, norm=norm)
+    attack = partial(ATTACKS[name], model, x, None, EPS[norm], STEPS, EPS[norm] / 10, norm=norm)
     assert both_ways(attack) == STEPS - 3
 
 
@@ -127,6 +128,19 @@ def test_our_spdnet_on_epochs(both_ways, device):
     assert both_ways(partial(ga.rpgd, model, x.to(device), steps=STEPS, step_size=0.05, epochs=True)) == STEPS - 3
 
 
+@pytest.mark.parametrize("kind", ["PoincareResNet", "EuclideanResNet", "autocast"])
+def test_convolutions(both_ways, device, kind, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    model = getattr(ga.models, "EuclideanResNet" if kind == "autocast" else kind)(8, (8, 8, 8), 3, 1).to(device)
+    with torch.autocast(device, torch.bfloat16, enabled=kind == "autocast"):
+        attack = partial(ga.pgd, model, samples("linf", 2).to(device), None, 0.1, STEPS, 0.01, norm="l2")
+        assert both_ways(attack) == STEPS - 3
+
+
+def test_a_graph_cannot_span_devices():
+    assert is_capturable(network()) and not is_capturable(nn.DataParallel(network()))
+
+
 class Shifted(nn.Module):
     """A defence that draws on the host."""
 
@@ -141,9 +155,16 @@ class Reading(nn.Module):
         return x / x.detach().abs().max().item()
 
 
-@pytest.mark.parametrize("kind", ["own module", "hook", "function", "reads back"])
+@pytest.mark.filterwarnings("ignore:a step could not be captured")
+@pytest.mark.parametrize("kind", ["own module", "parametrised", "patched", "hook", "function", "reads back"])
 def test_a_model_that_needs_python_runs_as_usual(both_ways, device, kind):
-    model = network(*{"own module": [Shifted()], "reads back": [Reading()]}.get(kind, [])).to(device)
+    middle = {"own module": Shifted(), "parametrised": Shifted(), "reads back": Reading()}.get(kind, nn.Identity())
+    if kind == "parametrised":  # torch then swaps its class for one of its own
+        middle.weight = nn.Parameter(torch.eye(2))
+        nn.utils.parametrizations.orthogonal(middle)
+    elif kind == "patched":
+        middle.forward = Shifted().forward
+    model = network(middle).to(device)
     x, target = samples("linf", 6).to(device), (lambda x: model(Shifted()(x))) if kind == "function" else model
     if kind == "hook":
         model[1].register_forward_pre_hook(lambda _, inputs: Shifted()(*inputs))

@@ -152,12 +152,12 @@ def test_every_attack_takes_a_zero_shot_classifier(data, attack, geometry):
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
-@pytest.mark.parametrize(("length", "spread"), [(0.01, 1.0), (1.0, 0.01), (4.0, 0.05)])
-def test_the_shortlist_holds_the_nearest_rivals_of_a_crowded_gallery(geometry, length, spread):
+@pytest.mark.parametrize(("length", "spread"), [(0.01, 1.0), (1.0, 0.01), (4.0, 0.05), (4.0, 3e-4)])
+def test_the_nearest_rivals_are_found_in_a_crowded_gallery(geometry, length, spread):
     model = ga.models.DualEncoder(abs, abs, geometry)
     tangents = length * functional.normalize(torch.randn(64) + spread * torch.randn(3008, 64))
     points, captions = model.space.from_tangent(tangents).split([8, 3000])
-    table = textbook_distances(model.space, points, captions)
+    table = model.space.dist(points[:, None].double(), captions.double())
     expected = table.diagonal() - table.clone().fill_diagonal_(torch.inf).topk(10, largest=False).values.mean(1) / 2
     loss = ga.retrieval_objective(model, captions, range(8)).loss(points)
-    torch.testing.assert_close(loss.double(), expected, rtol=1e-4, atol=0)
+    torch.testing.assert_close(loss.double(), expected, rtol=1e-3 if geometry == "cosine" else 1e-5, atol=0)

@@ -22,7 +22,7 @@ def passes(model, x, kind):
     model.to(DEVICE).train(kind == "weights")
     for weight in model.parameters():
         weight.requires_grad &= kind == "weights"
-    wanted = [tensor for tensor in (x, *model.parameters()) if tensor.requires_grad]
+    wanted = [getattr(t, "tensor", t) for t in (x, *model.parameters()) if t.requires_grad]  # HypLL wraps its weights
 
     def run():
         logits = model(x)

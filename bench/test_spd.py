@@ -50,7 +50,8 @@ def peers_of(name, setting):
             "expmap": lambda x, v: riemann.tangentspace.exp_map_riemann(v, x, Cm12=True),
             "logmap": lambda x, y: riemann.tangentspace.log_map_riemann(y, x, C12=True),
         }.get(name) or getattr(riemann.base, name, None)
-        found["pyRiemann"] = function
+        # On tensors its distance calls torch's batched LU, which fails on large matrices after set_num_threads.
+        found["pyRiemann"] = None if name == "dist" and setting.size > 128 and setting.count > 1 else function
         if function and not ON_GPU and not setting.backward:
             found[ON_NUMPY] = lambda *operands: function(*(x.numpy() for x in operands))
     return found

@@ -9,7 +9,7 @@ from bench.harness import COMPILED, DEVICE, OURS
 from tests.support import peak_bytes
 
 BUDGET = 0.2  # seconds that one contender may take, beyond its fewest rounds
-LONG = 1.5  # a call of this many seconds has nothing to gain from warming up
+LONG = 10  # a peer that takes so many seconds runs once: warming up would change nothing
 
 
 def finished(run):
@@ -47,7 +47,10 @@ def measure(benchmark, contenders, check):
         samples[name] = [cost[name]] if cost[name] >= LONG else []
 
     warm_ups = {name: min(3, int(0.02 / cost[name])) for name in contenders}  # the one before has taken the caches
-    rounds = {name: max(5, min(100, int(BUDGET / cost[name] / (1 + warm_ups[name])))) for name in contenders}
+    rounds = {
+        name: max(5 if cost[name] < 1 else 3, min(100, int(BUDGET / cost[name] / (1 + warm_ups[name]))))
+        for name in contenders
+    }
 
     def warm(name):
         for _ in range(warm_ups[name]):
@@ -60,8 +63,7 @@ def measure(benchmark, contenders, check):
                 samples[name].append(clock(contenders[name])[0])
         warm(OURS)
 
-    turns = 3 if cost[OURS] >= LONG else rounds[OURS]
-    benchmark.pedantic(lambda: finished(contenders[OURS]), setup=the_others, rounds=turns)
+    benchmark.pedantic(lambda: finished(contenders[OURS]), setup=the_others, rounds=rounds[OURS])
     samples[OURS] = benchmark.stats["data"]
     # Following every allocation of a peer that runs for minutes would itself take minutes.
     memory = {name: peak_memory(run) if name == OURS or cost[name] < LONG else 0 for name, run in contenders.items()}

@@ -68,6 +68,7 @@ def margins_of(pipeline, x):
 def check_function(pipeline, x):
     model, points = ga.models.convert(pipeline), torch.from_numpy(x)
     assert (model.predict(x) == pipeline.predict(x)).all()
+    assert (model.classes_[model(torch.as_tensor(x)).argmax(1)] == pipeline.predict(x)).all()
     scores = points
     for layer in ga.models.convert(pipeline).layers:
         layer.log_ratio = False
@@ -109,6 +110,7 @@ def test_real_predictions_are_the_originals_and_examples_fool_it(kind, name):
     pipeline = fit(REFERENCE[kind](), x[::stride], y[::stride])
     model, some = ga.models.convert(pipeline), slice(None, None, len(x_test) // 6)
     assert (model.predict(x_test) == pipeline.predict(x_test)).all()
+    assert (model.classes_[model(torch.as_tensor(x_test)).argmax(1)] == pipeline.predict(x_test)).all()
     x_adv, distance = ga.min_distance(model, x_test[some], y_test[some], norm="airm", steps=8)
     assert distance.isfinite().all() and (pipeline.predict(x_adv.numpy()) != y_test[some]).all()
 
@@ -131,6 +133,7 @@ def test_votes_and_their_ties_are_libsvms(classes, break_ties):
     original = SVC(kernel="linear", break_ties=break_ties).fit(x, y)
     model = ga.models.convert(original)
     assert (model.predict(points) == original.predict(points)).all()
+    assert (model.classes_[model(torch.as_tensor(points)).argmax(1)] == original.predict(points)).all()
     votes = model.layers[1].table(model.layers[0](torch.from_numpy(points)))[1].sum(2).sort().values
     assert (votes[:, -1] == votes[:, -2]).sum() > 20
 

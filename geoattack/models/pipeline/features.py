@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geoattack.geometry.spectral import Spectral, apply_spectral, congruence
+from geoattack.geometry.spectral import Elementary, apply_spectral, congruence
 from geoattack.models.pipeline.model import Layer, fixed
 
 
@@ -89,12 +89,12 @@ class Logarithm(Layer):
     takes = ("n", "n")
 
     def forward(self, x: Tensor) -> Tensor:
-        return apply_spectral(x, Spectral(torch.log, torch.reciprocal))
+        return apply_spectral(x, Elementary("log"))
 
 
 class Exponential(Layer):
     def forward(self, x: Tensor) -> Tensor:
-        return apply_spectral(x, Spectral(torch.exp, torch.exp))
+        return apply_spectral(x, Elementary("exp"))
 
 
 class LogDiagonal(Layer):

@@ -90,12 +90,20 @@ class Votes(Layer):
         wins[:, second, first] = duels <= 0
         return margins, wins
 
+    def decide(self, duels: Tensor) -> Tensor:
+        margins, wins = self.table(duels.double())
+        return self._winner(wins.sum(2), margins.sum(2))
+
+    def _winner(self, votes: Tensor, confidence: Tensor) -> Tensor:
+        if not self.by_confidence:
+            return votes.argmax(1)
+        return torch.where(votes == votes.amax(1, keepdim=True), confidence, -torch.inf).argmax(1)
+
     def forward(self, duels: Tensor) -> Tensor:
         margins, wins = self.table(duels.double())
         votes, confidence = wins.sum(2), margins.sum(2)
         rows, order = torch.arange(len(duels), device=duels.device), torch.arange(self.classes, device=duels.device)
-        priority = confidence if self.by_confidence else -order.double()
-        winner = torch.where(votes == votes.amax(1, keepdim=True), priority, -torch.inf).argmax(1)
+        winner = self._winner(votes, confidence)
         is_winner = order == winner[:, None]
 
         # Costs are squared lengths. A rival gains one on the winner for each duel with a third class that it turns, or

@@ -16,6 +16,10 @@ class Layer(nn.Module):
     takes: tuple[int | str, ...] | None = None  # a sample's shape; a name stands for any length
     origin = ""  # the step that it comes from, for messages
 
+    def decide(self, x: Tensor) -> Tensor:
+        """The argmax of the output, which a layer may know a shorter way to."""
+        return self(x).argmax(1)
+
 
 def fixed(array: Any) -> nn.Parameter:
     values = torch.from_numpy(np.array(array, order="C"))
@@ -37,19 +41,22 @@ class ConvertedPipeline(nn.Module):
         coarsest = min((weight.dtype for weight in self.layers.parameters()), key=lambda dtype: dtype.itemsize)
         self.precision = nn.Parameter(torch.empty(0, dtype=coarsest), requires_grad=False)
 
-    @without_autocast
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(working_dtype(x.dtype, self.precision.dtype))
-        for layer in self.layers:
+        return self._run(x, decide=False)
+
+    @without_autocast
+    def _run(self, x: Tensor, decide: bool) -> Tensor:
+        x, layers = x.to(working_dtype(x.dtype, self.precision.dtype)), list[Any](self.layers)
+        for position, layer in enumerate(layers, 1):
             require_shape(layer, x)
-            x = layer(x)
+            x = layer.decide(x) if decide and position == len(layers) else layer(x)
         return x
 
     @torch.no_grad()
     def predict(self, x: Any) -> np.ndarray:
         """The class of each sample, as the original's `predict` names it."""
         x = x if isinstance(x, Tensor) else torch.from_numpy(np.require(x, requirements=["C", "W"]))
-        return self.classes_[self(x.to(self.precision.device)).argmax(1).cpu().numpy()]
+        return self.classes_[self._run(x.to(self.precision.device), decide=True).cpu().numpy()]
 
 
 def require_shape(layer: Any, x: Tensor) -> None:

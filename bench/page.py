@@ -39,7 +39,7 @@ def ratio(value, bold_if_lost=False):
 
 
 def size(count):
-    unit, scale = ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
+    unit, scale = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
     return f"{float(f'{count / scale:.2g}'):g} {unit}"
 
 
@@ -57,6 +57,9 @@ def memory(entry):
 
 
 def listing(entries):
+    subjects = [entry.subject for entry in entries]
+    entries = sorted(entries, key=lambda entry: subjects.index(entry.subject))
+
     def row(entry):
         others = (f"{name} {ratio(entry.ratio(name))}" for name in entry.figures if name not in (OURS, entry.rival))
         peer = f"{entry.rival} {ratio(entry.lead, True)}" if entry.rival else ""

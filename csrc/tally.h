@@ -18,6 +18,16 @@ inline T largest(const T* z, Index count) {
   return top + poison;
 }
 
+// In halves, so that the rounding of a thousand classes does not add up.
+template <class T>
+double sum_of(const T* w, Index count) {
+  if (count > 32) return sum_of(w, count / 2) + sum_of(w + count / 2, count - count / 2);
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (Index j = 0; j < count; ++j) total += w[j];
+  return total;
+}
+
 // `rivals` may be null.
 template <class T>
 void lead(Index batch, Index classes, int threads, const T* logits, const Index* labels, const Index* rivals, bool soft,
@@ -51,9 +61,7 @@ void lead(Index batch, Index classes, int threads, const T* logits, const Index*
       for (Index k = 0; k < count * classes; k += P::kSize) exp(P::read(weights + k)).write(weights + k);
       for (Index i = first; i < first + count; ++i) {
         const T* w = weights + (i - first) * classes;
-        double total = 0;
-#pragma omp simd reduction(+ : total)
-        for (Index j = 0; j < classes; ++j) total += w[j];
+        const double total = sum_of(w, classes);
         leads[i] = sign * (leads[i] + (soft ? std::log(T(total)) : 0));
         const T share = T(sign / total);
         for (Index j = 0; j < classes; ++j) slopes[i * classes + j] = w[j] * share;

@@ -95,16 +95,19 @@ class Best(PerSample):
         if self.coupled:
             fooled, loss = fooled.expand_as(iterate.loss), loss.expand_as(iterate.loss)
         if self.state:
-            state = iterate.state
-            if any(
-                new.dtype != old.dtype for new, old in zip(state, self.state, strict=True)
-            ):  # a user's ball may widen
-                dtypes = [torch.result_type(*pair) for pair in zip(state, self.state, strict=True)]
-                state, self.state = (tuple(map(cast, each, dtypes)) for each in (state, self.state))
+            state, self.state = _in_common_dtypes(iterate.state, self.state)
             select("tally", loss).keep_better(fooled, loss, state, self.fooled, self.loss, self.state)
         else:
             self.state = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in iterate.state)
             self.fooled, self.loss = fooled.clone(), loss.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+
+
+def _in_common_dtypes(new: State, old: State) -> tuple[State, State]:
+    """A user's ball may widen its state after the first step, since sizes are float64."""
+    if all(a.dtype == b.dtype for a, b in zip(new, old, strict=True)):
+        return new, old
+    dtypes = list(map(torch.result_type, new, old))
+    return tuple(map(cast, new, dtypes)), tuple(map(cast, old, dtypes))
 
 
 def search(

@@ -34,18 +34,14 @@ class Objective(PerSample, ABC):
     def check(self, output: Tensor) -> None:
         """Raise if the model's output does not suit this objective."""
 
-    def score(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        """`loss` and `fooled` together, for an objective whose two answers share costly work."""
-        return self.loss(output), self.fooled(output.detach())
-
     def total(self, output: Tensor, loss: Tensor) -> Tensor:
         """The number to differentiate. If samples are coupled, their weights in it matter, and it ranks batches."""
         return loss.sum()
 
     def assess(self, output: Tensor, coupled: bool) -> Assessment:
-        """All that the loop needs. For `coupled` samples, the total must be a number."""
-        loss, fooled = self.score(output)
-        return Assessment(loss.detach(), fooled, self.total(output, loss))
+        """All that the loop needs; a subclass may find it in one go. For `coupled` samples the total is a number."""
+        loss = self.loss(output)
+        return Assessment(loss.detach(), self.fooled(output.detach()), self.total(output, loss))
 
     def representation(self, output: Tensor) -> Tensor:
         """What the angular attacks turn, unless the user names other features: a tangent vector at the origin."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from geoattack.kernels.dispatch import select
-from geoattack.kernels.precision import cast, working_dtype
+from geoattack.kernels.precision import widened
 
 
 class PerSample:
@@ -74,7 +74,7 @@ def peak(x: Tensor) -> Tensor:
 
 def flag_stalled(gradient: Tensor, stalled: Tensor) -> Tensor:
     """Set `stalled` (batch,), in place, for each sample whose gradient is zero or not finite."""
-    select("tally", gradient).flag_stalled(cast(as_rows(gradient), working_dtype(gradient.dtype)), stalled)
+    select("tally", gradient).flag_stalled(widened(as_rows(gradient)), stalled)
     return stalled
 
 

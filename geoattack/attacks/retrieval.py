@@ -10,10 +10,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from geoattack.attacks.balls.hyperbolic import require_in_ball, require_on_hyperboloid
 from geoattack.attacks.inputs import as_tensor, require_choice, require_count
-from geoattack.attacks.objectives import Objective
+from geoattack.attacks.objectives import Assessment, Objective
 from geoattack.attacks.per_sample import refuse
 from geoattack.geometry.embedding import EmbeddingSpace
-from geoattack.kernels.precision import working_dtype
+from geoattack.kernels.precision import widened
 
 
 def retrieval_objective(
@@ -41,7 +41,7 @@ def retrieval_objective(
     points = as_tensor(captions)
     points = points.cpu() if points.is_mps else points  # Apple's GPUs have no float64
     require_embeddings(space, points, "caption", measured=256)  # enough to show a wrong geometry or curvature
-    points, indices = points.to(working_dtype(points.dtype)), _as_indices(own, len(points)).to(points.device)
+    points, indices = widened(points), _as_indices(own, len(points)).to(points.device)
     if kind == "batch":
         paired = indices[:, 0].unique()
         indices = _as_indices([torch.isin(paired, row).nonzero()[:, 0] for row in indices], len(paired))
@@ -89,15 +89,16 @@ class _Retrieval(Objective):
         self.gallery = _Gallery(space, captions.to(output.device), ambient.to(output.device))
         self.own = self.own.to(output.device)
 
-    def score(self, output: Tensor) -> tuple[Tensor, Tensor]:
+    def assess(self, output: Tensor, coupled: bool) -> Assessment:
         own, rivals = self._separations(output)
-        return self._loss(own, rivals), self._fooled(own.detach(), rivals.detach())
+        loss = self._loss(own, rivals)
+        return Assessment(loss.detach(), self._fooled(own.detach(), rivals.detach()), self.total(output, loss))
 
     def loss(self, output: Tensor) -> Tensor:
-        return self.score(output)[0]
+        return self._loss(*self._separations(output))
 
     def fooled(self, output: Tensor) -> Tensor:
-        return self.score(output)[1]
+        return self._fooled(*self._separations(output.detach()))
 
     def representation(self, output: Tensor) -> Tensor:
         return self.gallery.space.to_tangent(output)

@@ -21,7 +21,7 @@ from geoattack.attacks.lending import frozen, is_capturable
 from geoattack.attacks.per_sample import peak
 from geoattack.geometry import spd
 from geoattack.kernels.constants import WithFixedWeights
-from geoattack.kernels.precision import cast, working_dtype
+from geoattack.kernels.precision import widened, working_dtype
 
 Model = Callable[[Tensor], Any]
 
@@ -127,7 +127,7 @@ class Victim:
         self.output_dtype = output.dtype
         if output.shape[:1] != (count,):
             raise ValueError(f"the model returned shape {tuple(output.shape)} for a batch of {count}")
-        output = cast(output, working_dtype(output.dtype))
+        output = widened(output)
         return output if output.device == self.x.device else output.to(self.x.device)
 
     def gradient(self, output: Tensor, point: Tensor, weights: Tensor | None = None, retain: bool = False) -> Tensor:

@@ -26,9 +26,8 @@ _LIMITS = {
 @dataclass(frozen=True)
 class Space:
     dist: Callable[[Tensor, Tensor, Curvature], Tensor]
-    chart: Callable[
-        [Tensor, Curvature], tuple[Tensor, ...]
-    ]  # height and scale on the unit hyperboloid, and coordinates
+    # Each point's height and scale on the unit hyperboloid, and its coordinates.
+    chart: Callable[[Tensor, Curvature], tuple[Tensor, ...]]
 
 
 def cdist(space: Space, x: Tensor, y: Tensor, c: Curvature) -> Tensor:
@@ -40,7 +39,7 @@ def cdist(space: Space, x: Tensor, y: Tensor, c: Curvature) -> Tensor:
         return space.dist(x.unsqueeze(-2), y.unsqueeze(-3), c)
     dtype, c = torch.promote_types(x.dtype, y.dtype), checked(c)
     x, y = (p.to(working_dtype(dtype)).expand(*batch, -1, -1).reshape(-1, *p.shape[-2:]) for p in (x, y))
-    table, missing = _estimate(space, x, y, c, _LIMITS[x.dtype, x.dtype])
+    table, missing = _estimate(space, x, y, c, x.dtype)
     _fill_in(space, table, missing, x, y, c)
     return table.view(shape).to(dtype)
 
@@ -61,10 +60,10 @@ def _per_block(size: int, like: Tensor) -> int:
     return max(1, (1 << 20 if like.is_cpu else 1 << 24) // size)
 
 
-def _estimate(space: Space, x: Tensor, y: Tensor, c: Curvature, limit: float) -> tuple[Tensor, Tensor]:
+def _estimate(space: Space, x: Tensor, y: Tensor, c: Curvature, result: torch.dtype) -> tuple[Tensor, Tensor]:
     """The table (B, N, M), with −1 for each close pair, and the number (B, N, 1) of those in each row."""
     (*x_chart, rows_of_x), (*y_chart, columns_of_y) = space.chart(x, c), [part.mT for part in space.chart(y, c)]
-    table = product(rows_of_x, columns_of_y)
+    table, limit = product(rows_of_x, columns_of_y), _LIMITS[x.dtype, result]
     if table.requires_grad or x_chart[0].requires_grad:
         table, missing = call(distances_from_products, table, *x_chart, *y_chart, c, limit)
         return table, missing.detach()
@@ -88,7 +87,7 @@ def _fill_in(space: Space, table: Tensor, missing: Tensor, x: Tensor, y: Tensor,
         block, points = table[:, chosen], x[:, chosen]
         if x.dtype == torch.float32 and not x.is_mps and counts[on_host].sum() > _CROWDED * block.numel():
             y_double = y.double() if y_double is None else y_double
-            block = _estimate(space, points.double(), y_double, c, _LIMITS[torch.float64, x.dtype])[0].float()
+            block = _estimate(space, points.double(), y_double, c, x.dtype)[0].float()
         pairs = (block < 0).nonzero()
         if len(pairs):
             block[pairs.unbind(1)] = _measure(space, points, y, c, pairs)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from geoattack.kernels.dispatch import backend, select
-from geoattack.kernels.precision import cast, without_autocast, working_dtype
+from geoattack.kernels.precision import cast, widened, without_autocast
 from geoattack.kernels.spectra import Elementary as Elementary
 from geoattack.kernels.spectra import Function as Function
 from geoattack.kernels.spectra import Spectral as Spectral
@@ -22,7 +22,7 @@ def as_matrices(x: Tensor) -> Tensor:
         return x
     if not x.is_floating_point():
         raise ValueError(f"expected real floating-point matrices, not {x.dtype}")
-    return x.to(working_dtype(x.dtype))
+    return widened(x)
 
 
 def as_batch(x: Tensor) -> Tensor:

@@ -22,6 +22,11 @@ def working_dtype(*dtypes: torch.dtype) -> torch.dtype:
     return reduce(torch.promote_types, dtypes, torch.float32)
 
 
+def widened(x: torch.Tensor) -> torch.Tensor:
+    """x in float32 or better."""
+    return cast(x, working_dtype(x.dtype))
+
+
 def without_autocast(function: Callable[P, R]) -> Callable[P, R]:
     """Shield a function from the caller's autocast: a half-precision product ruins the small eigenvalues."""
 

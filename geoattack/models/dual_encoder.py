@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from geoattack.geometry.embedding import EmbeddingSpace, Geometry
-from geoattack.kernels.precision import working_dtype
+from geoattack.kernels.precision import widened
 
 
 class Encoders(Protocol):
@@ -83,7 +83,7 @@ class ZeroShot:
         self._space, self._temperature = model.space, model.temperature
         with torch.inference_mode(False), torch.no_grad():  # autograd refuses tensors made in inference mode
             prompts = (model.encode_text([t.replace("{}", name) for t in templates]) for name in self.classes)
-            self.prototypes = torch.stack([self._space.average(p.to(working_dtype(p.dtype))) for p in prompts])
+            self.prototypes = torch.stack([self._space.average(widened(p)) for p in prompts])
 
     def __call__(self, pixels: Tensor) -> Tensor:
         points = self.model(pixels)

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from geoattack.geometry import lorentz
 from geoattack.geometry.embedding import EmbeddingSpace
-from geoattack.kernels.precision import working_dtype
+from geoattack.kernels.precision import widened
 from geoattack.models.dual_encoder import as_texts
 
 _PATCH, _CONTEXT, _VOCABULARY = 16, 77, 49408
@@ -108,7 +108,7 @@ class HyCoCLIP(nn.Module):
         return from_clip_extra("open_clip").tokenize(as_texts(texts), _CONTEXT)
 
     def _lift(self, features: Tensor, alpha: str) -> Tensor:
-        features = features.to(working_dtype(features.dtype))
+        features = widened(features)
         if not self.hyperbolic:
             return features
         c, tangent = _exp(self.curv), features * _exp(getattr(self, alpha))
@@ -147,7 +147,7 @@ def from_clip_extra(module: str) -> ModuleType:
 
 
 def _exp(logarithm: Tensor) -> Tensor:
-    return logarithm.to(working_dtype(logarithm.dtype)).exp()
+    return widened(logarithm).exp()
 
 
 def _positions(side: int, width: int) -> Tensor:

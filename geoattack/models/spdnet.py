@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from geoattack.geometry.spectral import Elementary, apply_spectral, congruence
 from geoattack.kernels.constants import constant
-from geoattack.kernels.precision import cast, without_autocast, working_dtype
+from geoattack.kernels.precision import cast, widened, without_autocast, working_dtype
 
 Estimator = Literal["covariance", "sample_covariance", "second_moment"]
 
@@ -29,7 +29,7 @@ class BiMap(nn.Module):
     def matrix(self) -> Tensor:
         if not self.orthonormal:
             return self.weight
-        q, r = torch.linalg.qr(self.weight.to(working_dtype(self.weight.dtype)))
+        q, r = torch.linalg.qr(widened(self.weight))
         return q * r.diagonal().sign()  # QR's signs are arbitrary; these make W continuous in the weight
 
     def forward(self, x: Tensor, then: Elementary | None = None) -> Tensor:

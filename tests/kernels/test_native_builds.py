@@ -31,7 +31,7 @@ def test_the_other_builds_pass_the_kernel_tests(isa):
     if isa == instruction_set():
         pytest.skip("the rest of the suite runs on this build")
     files = [
-        HERE / "test_spd_primitives.py",
+        HERE / "spd",
         HERE / "test_rows.py",
         HERE / "test_flat_primitives.py",
         HERE / "test_tally.py",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from geoattack.kernels.precision import without_autocast, working_dtype
+from geoattack.kernels.precision import widened, without_autocast
 from geoattack.models.poincare.layers import Classifier, Space, convolve
 from geoattack.models.poincare.resnet import ResNet, require_curvature
 
@@ -49,7 +49,7 @@ class EuclideanResNet(ResNet):
         if self.curvature is None:
             return self.fc(features)
         space = Space.of(self.curvature, True, self.fc.weight.dtype)
-        return without_autocast(self.fc)(features.to(working_dtype(features.dtype)), space)
+        return without_autocast(self.fc)(widened(features), space)
 
     def features(self, x: Tensor) -> Tensor:
         """What the classifier reads: the mean of the last activations, (batch, widths[2])."""

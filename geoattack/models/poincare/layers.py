@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from geoattack.kernels.constants import constant
-from geoattack.kernels.precision import working_dtype
+from geoattack.kernels.precision import widened
 from geoattack.kernels.rows.call import call
 from geoattack.kernels.rows.formulas import network
 
@@ -138,18 +138,14 @@ class BatchNorm(nn.Module):
         return Pixels.of(rows.mT)
 
     def _centre(self, space: Space) -> tuple[Tensor, ...]:
-        return call(network.norm_point, _widened(self.centre), space.root, space.longest)
+        return call(network.norm_point, widened(self.centre), space.root, space.longest)
 
     def _stored_statistics(self, space: Space) -> tuple[Tensor, ...]:
-        midpoint = call(network.norm_point, _widened(self.running_midpoint), space.root, space.longest)
+        midpoint = call(network.norm_point, widened(self.running_midpoint), space.root, space.longest)
         return *midpoint, self._stretch(self.running_variance)
 
     def _stretch(self, variance: Tensor) -> Tensor:
-        return self.spread.abs() * (_widened(variance) + 1e-6).rsqrt()
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(working_dtype(x.dtype))
+        return self.spread.abs() * (widened(variance) + 1e-6).rsqrt()
 
 
 class Block(nn.Module):

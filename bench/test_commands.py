@@ -102,12 +102,23 @@ def test_train(race):
     race("geoattack train", "EMG, 30 epochs", {OURS: command("train --data trials.npz --out {}"), API: api}, check)
 
 
-def test_retrieval(race, tmp_path):
+@pytest.fixture
+def captioned(tmp_path):
     data = write_pictures(tmp_path, 200)
     images = [{"id": i, "file_name": path.name} for i, path in enumerate(data.paths)]
     captions = [{"image_id": int(text.split()[0]), "caption": text} for text in data.texts]
     Path("captions.json").write_text(json.dumps({"images": images, "annotations": captions}))
+    return data
 
+
+def test_reading_captions(race, captioned):
+    def check(contender, data):
+        assert sorted(data.texts) == sorted(captioned.texts)
+
+    race("data.read_captions", "200 images", {OURS: lambda: ga.data.read_captions("captions.json", ".")}, check)
+
+
+def test_retrieval(race, captioned):
     def api():
         report = ga.evaluate_retrieval(encoder(), ga.data.read_captions("captions.json", "."))
         report.save("report.json")

@@ -53,3 +53,12 @@ def test_tightness(kind, name):
     ratio = (ga.certify(original, x, y) / distance)[distance > 0]
     print(f"\n{kind}, {name}: certified radius ÷ distance found, median {torch.median(ratio):.2f} of {len(ratio)}")
     assert ratio.max() <= 1 and (original.predict(x_adv.numpy()) != y).all()
+
+
+def test_convert(race):
+    original, x, _ = fitted("TangentSpace, logistic", BNCI)
+
+    def check(contender, model):
+        assert (model.predict(x) == original.predict(x)).all()
+
+    race("models.convert", "TangentSpace, logistic", {OURS: lambda: ga.models.convert(original)}, check)

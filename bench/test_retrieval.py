@@ -79,3 +79,33 @@ def test_attack_overhead(race, batch):
         "its image tower alone": passes,
     }
     race(f"pgd, {steps} step{'s' * (steps > 1)}", f"HyCoCLIP-S, {batch} images, 25,000 captions", contenders, check)
+
+
+def test_objective(race):
+    """What a retrieval attack pays once for each batch."""
+    (images, captions, _), own = coco_sized(), torch.arange(5 * 32).view(32, 5)
+    model = ga.models.DualEncoder(abs, abs, "lorentz")
+
+    def check(contender, objective):
+        assert objective.fooled(images[:32]).float().mean() < 0.5 < objective.fooled(images[32:64]).float().mean()
+
+    contenders = {OURS: lambda: ga.retrieval_objective(model, captions, own)}
+    race("retrieval_objective", "32 images, 25,000 captions, 512 wide", contenders, check)
+
+
+@pytest.mark.parametrize("classes", [10, 1000])
+def test_zero_shot(race, classes):
+    """The encoders here only look up embeddings, so all the time is the classifier's."""
+    images, captions, _ = coco_sized()
+    x, prompts = images[:32], captions[: 5 * classes : 5]
+    encoder = ga.models.DualEncoder(lambda x: x, lambda texts: prompts[[*map(int, texts)]], "lorentz", device=DEVICE)
+    model = ga.models.ZeroShot(encoder, [*map(str, range(classes))], ["{}"])
+
+    def check(contender, logits):
+        torch.testing.assert_close(logits, -ga.lorentz.dist(x[:, None], prompts) / encoder.temperature)
+
+    contenders = {
+        OURS: lambda: model(x),
+        PLAIN: lambda: -(-inner_products(x, prompts)).clamp(min=1).acosh() / encoder.temperature,
+    }
+    race("ZeroShot on a DualEncoder", f"32 embeddings, {classes:,} classes", contenders, check)
